@@ -1,0 +1,68 @@
+// Stage 3: the elementwise pass. It walks memory flat, in aligned units, whatever the layout, so
+// every unit has one writer.
+//
+// An invocation's units are `period` apart, and it looks coefficients up again only when it leaves
+// a run. With channels first, a run is a plane. With channels last, a run is a sample, and the
+// period is a whole number of pixels, so that each lane stays in its channel.
+
+fn finish(unit: u32, stop: u32, operands: Operands, coefficients: UnitCoefficients) {
+    if unit < stop {
+        store_results(unit, unit_results(unit, operands, coefficients), RAGGED);
+    }
+}
+
+@compute @workgroup_size(WORKGROUP)
+fn normalize_units(invocation: Invocation) {
+    let workgroup = begin(invocation);
+    if workgroup >= job.tiling.workgroups {
+        return;
+    }
+    // Backwards, to start on what the pass before left in the cache.
+    let index = (job.tiling.workgroups - 1u - workgroup) * WORKGROUP + thread;
+    let period = job.tiling.period;
+    let reach = period * 4u * job.tiling.rounds;
+    var unit = index / period * reach + index % period;
+    let end = min(unit + reach, divide_up(job.piece.end, LANES));
+
+    var coefficients: UnitCoefficients;
+    var stop = 0u;
+    while unit < end {
+        let new_run = unit >= stop;
+        if new_run {
+            let left = job.tiling.run_length - (unit * LANES + job.piece.shift) % job.tiling.run_length;
+            stop = min(unit + max(left / LANES, 1u), end);
+        }
+        let batch = load_batch(unit, period, stop);
+        if new_run {
+            coefficients = unit_coefficients(unit, OWN_SAMPLE);
+        }
+        finish(unit, stop, batch[0], coefficients);
+        finish(unit + period, stop, batch[1], coefficients);
+        finish(unit + 2u * period, stop, batch[2], coefficients);
+        finish(unit + 3u * period, stop, batch[3], coefficients);
+        unit += period * min(divide_up(stop - unit, period), 4u);
+    }
+}
+
+// Only the units that straddle two runs, for kernels that leave those out. Runs are longer than a
+// unit, so no two seams share one.
+@compute @workgroup_size(WORKGROUP)
+fn normalize_seams(invocation: Invocation) {
+    let seam = begin(invocation) * WORKGROUP + thread;
+    let boundary = job.piece.lead + seam * job.tiling.run_length;
+    if seam <= job.tiling.runs && boundary % LANES != 0u {
+        let unit = boundary / LANES;
+        finish(unit, unit + 1u, load_operands(unit), unit_coefficients(unit, OWN_SAMPLE));
+    }
+}
+
+// Copies the incoming gradient to a result, which a later dispatch then updates in place. That
+// saves a binding on devices with only four.
+@compute @workgroup_size(WORKGROUP)
+fn copy_gradient(invocation: Invocation) {
+    let unit = begin(invocation) * WORKGROUP + thread;
+    if unit * LANES < job.piece.end {
+        let gradient = load(GRADIENT, unit);
+        store_results(unit, Results(gradient, gradient), true);
+    }
+}

@@ -1,0 +1,321 @@
+//! The plain formulas in f64, and how far a result may be from them. This shares no code with the
+//! library.
+
+use gpunorm::{Activation, DType, Layout};
+
+use super::{Case, Data, Kind, Outcome};
+
+/// The error allowed, relative to a value's magnitude, before it is rounded to its type.
+const TOLERANCE: f64 = 1e-5;
+
+#[derive(Clone, Copy, Default)]
+struct Set {
+    count: f64,
+    mean: f64,
+    var: f64,
+    /// The means of `g`, `g * normalized` and `g²`, where `g` is the scaled gradient.
+    gradient: [f64; 3],
+}
+
+/// A value, and the size of the terms that made it.
+type Expected = (f64, f64);
+
+struct Element {
+    set: usize,
+    /// Indices into the scale and the bias.
+    affine: [usize; 2],
+    rstd: f64,
+    normalized: f64,
+    scale: f64,
+    before_activation: f64,
+    magnitude: f64,
+}
+
+pub struct Reference<'a> {
+    case: &'a Case,
+    data: &'a Data,
+    /// Elements in a sample, channels, and elements between two channels.
+    sizes: [usize; 3],
+    sets: Vec<Set>,
+    grad_affine: [Vec<Expected>; 2],
+}
+
+impl<'a> Reference<'a> {
+    pub fn new(case: &'a Case, data: &'a Data) -> Self {
+        let mut reference = Self::forward(case, data);
+        if case.backward.is_some() {
+            reference.sum_gradients();
+        }
+        reference
+    }
+
+    fn forward(case: &'a Case, data: &'a Data) -> Self {
+        let shapes = case.shapes();
+        let (sample_len, channels) =
+            (case.elements() / shapes.samples.max(1), shapes.channels.iter().product::<usize>());
+        let step = if shapes.trailing || case.layout == Layout::Nhwc {
+            1
+        } else {
+            sample_len / channels.max(1)
+        };
+        let mut sets = vec![Set::default(); shapes.statistics.iter().product()];
+        let grad_affine = [&data.scale, &data.bias].map(|values| vec![(0.0, 0.0); values.len()]);
+        let mut reference =
+            Self { case, data, sizes: [sample_len, channels, step], sets: Vec::new(), grad_affine };
+        let values = || {
+            (0..case.elements()).filter_map(|index| {
+                Some((reference.locate(index)?.0, f64::from(data.input[index])))
+            })
+        };
+        if case.kind == Kind::Batch {
+            for (set, (&mean, &var)) in sets.iter_mut().zip(data.mean.iter().zip(&data.var)) {
+                (set.mean, set.var) = (mean.into(), var.into());
+            }
+        } else {
+            for (set, x) in values() {
+                sets[set].count += 1.0;
+                sets[set].mean += if matches!(case.kind, Kind::Rms(_)) { 0.0 } else { x };
+            }
+            sets.iter_mut().for_each(|set| set.mean /= set.count.max(1.0));
+            values().for_each(|(set, x)| {
+                sets[set].var += (x - sets[set].mean).powi(2) / sets[set].count
+            });
+        }
+        reference.sets = sets;
+        reference
+    }
+
+    /// An element's set, sample and channel, unless it is padding.
+    fn locate(&self, index: usize) -> Option<(usize, usize, usize)> {
+        let [sample_len, channels, step] = self.sizes;
+        let (sample, channel) = (index / sample_len, index / step % channels);
+        if self.case.lengths {
+            let position = if self.case.layout == Layout::Nchw {
+                index % step
+            } else {
+                index % sample_len / channels
+            };
+            let per_length = sample_len / channels / self.case.positions();
+            if position >= self.data.lengths[sample] as usize * per_length {
+                return None;
+            }
+        }
+        let set = match self.case.kind {
+            Kind::Instance => sample * channels + channel,
+            Kind::Batch | Kind::BatchTraining => channel,
+            Kind::Group(groups) => sample * groups + channel / (channels / groups),
+            Kind::Layer(_) | Kind::Rms(_) => index / channels,
+        };
+        Some((set, sample, channel))
+    }
+
+    fn element(&self, index: usize) -> Option<Element> {
+        let (data, (set, sample, channel)) = (self.data, self.locate(index)?);
+        let affine = [&data.scale, &data.bias]
+            .map(|values| (sample * self.sizes[1] + channel) % values.len());
+        let (scale, bias) = (f64::from(data.scale[affine[0]]), f64::from(data.bias[affine[1]]));
+        let residual = data.residual.get(index).copied().map_or(0.0, f64::from);
+        let Set { mean, var, .. } = self.sets[set];
+        let rstd = if var.is_infinite() {
+            f64::NAN
+        } else {
+            (var + f64::from(self.case.eps)).sqrt().recip()
+        };
+        let normalized = (f64::from(data.input[index]) - mean) * rstd;
+        let magnitude = scale.abs() * (1.0 + normalized.abs()) + bias.abs() + residual.abs();
+        Some(Element {
+            set,
+            affine,
+            rstd,
+            normalized,
+            scale,
+            before_activation: normalized * scale + bias + residual,
+            magnitude,
+        })
+    }
+
+    /// The elements whose activation is about to change its slope abruptly.
+    pub fn near_kinks(case: &Case, data: &Data) -> Vec<usize> {
+        let kinks = match case.activation {
+            Activation::Relu | Activation::LeakyRelu(_) => [0.0; 2],
+            Activation::Clamp(low, high) => [low, high].map(f64::from),
+            _ => return Vec::new(),
+        };
+        let reference = Reference::forward(case, data);
+        let is_near = |element: Element| {
+            kinks
+                .iter()
+                .any(|kink| (element.before_activation - kink).abs() <= 1e-3 * element.magnitude)
+        };
+        (0..case.elements())
+            .filter(|&index| reference.element(index).is_some_and(is_near))
+            .collect()
+    }
+
+    pub fn output(&self, index: usize) -> Expected {
+        self.element(index).map_or((0.0, 0.0), |element| {
+            (activate(self.case.activation, element.before_activation).0, element.magnitude)
+        })
+    }
+
+    /// The gradient before the activation, and the one that came in.
+    fn gradient(&self, index: usize, element: &Element) -> (f64, f64) {
+        let incoming = f64::from(self.data.grad_output[index]);
+        (incoming * activate(self.case.activation, element.before_activation).1, incoming)
+    }
+
+    fn sum_gradients(&mut self) {
+        for index in 0..self.case.elements() {
+            let Some(element) = self.element(index) else { continue };
+            let (dz, incoming) = self.gradient(index, &element);
+            let (g, set) = (dz * element.scale, &mut self.sets[element.set]);
+            for (mean, term) in set.gradient.iter_mut().zip([
+                g,
+                g * element.normalized,
+                (incoming * element.scale).powi(2),
+            ]) {
+                *mean += term / set.count.max(1.0);
+            }
+            for (which, term) in [dz * element.normalized, dz].into_iter().enumerate() {
+                let (sum, magnitude) = &mut self.grad_affine[which][element.affine[which]];
+                *sum += term;
+                *magnitude += term.abs() + incoming.abs();
+            }
+        }
+    }
+
+    fn grad_input(&self, index: usize) -> Expected {
+        let Some(element) = self.element(index) else { return (0.0, 0.0) };
+        let (dz, incoming) = self.gradient(index, &element);
+        let [mean, projection, squares] = self.sets[element.set].gradient;
+        let (correction, size) = match self.case.kind {
+            Kind::Batch => (0.0, 0.0),
+            Kind::Rms(_) => (element.normalized * projection, squares.sqrt()),
+            _ => (mean + element.normalized * projection, squares.sqrt()),
+        };
+        let magnitude = (incoming * element.scale).abs() + size * (1.0 + element.normalized.abs());
+        ((dz * element.scale - correction) * element.rstd, magnitude * element.rstd)
+    }
+
+    fn grad_residual(&self, index: usize) -> Expected {
+        self.element(index).map_or((0.0, 0.0), |element| {
+            let (dz, incoming) = self.gradient(index, &element);
+            (dz, incoming.abs())
+        })
+    }
+
+    fn running(&self, index: usize) -> [Expected; 2] {
+        let (running, set) = (self.case.running.unwrap_or_default(), self.sets[index]);
+        let weight = if set.count < 2.0 { 0.0 } else { f64::from(running.weight) };
+        let var =
+            set.var * if running.unbiased { set.count / (set.count - 1.0).max(1.0) } else { 1.0 };
+        let blend = |old: f32, new: f64, size: f64| {
+            ((1.0 - weight) * f64::from(old) + weight * new, f64::from(old).abs() + size)
+        };
+        [
+            blend(self.data.mean[index], set.mean, set.mean.abs() + var.sqrt()),
+            blend(self.data.var[index], var, var),
+        ]
+    }
+
+    /// The worst error in an outcome, as a share of what is allowed, or the first wrong value. A
+    /// result that is rounded to 16 bits counts only what one step of its type does not explain.
+    pub fn verify(&self, outcome: &Outcome) -> Result<f64, String> {
+        let (dtype, eps) = (self.case.dtype, f64::from(self.case.eps));
+        let statistic = |of: fn(gpunorm::Moments) -> f64| {
+            outcome.statistics.iter().map(|&moments| of(moments) as f32).collect::<Vec<_>>()
+        };
+        let set = |index: usize| self.sets[index];
+        let errors = [
+            compare("output", dtype, &outcome.output, |index| self.output(index)),
+            compare("count", DType::F32, &statistic(|moments| moments.count.into()), |index| {
+                (set(index).count, 0.0)
+            }),
+            compare("mean", DType::F32, &statistic(|moments| moments.mean()), |index| {
+                (set(index).mean, set(index).var.sqrt())
+            }),
+            compare("var", DType::F32, &statistic(|moments| moments.variance()), |index| {
+                (set(index).var, set(index).var + eps)
+            }),
+            compare("running_mean", DType::F32, &outcome.running_mean, |index| {
+                self.running(index)[0]
+            }),
+            compare("running_var", DType::F32, &outcome.running_var, |index| {
+                self.running(index)[1]
+            }),
+            compare("grad_input", dtype, &outcome.grad_input, |index| self.grad_input(index)),
+            compare("grad_residual", dtype, &outcome.grad_residual, |index| {
+                self.grad_residual(index)
+            }),
+            compare("grad_scale", DType::F32, &outcome.grad_scale, |index| {
+                self.grad_affine[0][index]
+            }),
+            compare("grad_bias", DType::F32, &outcome.grad_bias, |index| {
+                self.grad_affine[1][index]
+            }),
+        ];
+        errors.into_iter().try_fold(0.0, |worst, error| Ok(error?.max(worst)))
+    }
+}
+
+fn compare(
+    name: &str,
+    dtype: DType,
+    values: &[f32],
+    expected: impl Fn(usize) -> Expected,
+) -> Result<f64, String> {
+    // A step of the type, its smallest normal value, and its largest value.
+    let (step, tiny, largest) = match dtype {
+        DType::F32 => (f32::EPSILON, f32::MIN_POSITIVE, f32::MAX),
+        DType::F16 => (2f32.powi(-10), 2f32.powi(-14), 65504.0),
+        DType::BF16 => (2f32.powi(-7), f32::MIN_POSITIVE, f32::MAX),
+    };
+    let mut worst = 0.0;
+    for (index, &value) in values.iter().enumerate() {
+        let (want, magnitude) = expected(index);
+        let excess =
+            (f64::from(value) - want).abs() - f64::from(step) * want.abs() - f64::from(tiny);
+        let overflowed =
+            value.is_infinite() && want * f64::from(value.signum()) > f64::from(largest);
+        let both_spoiled = if name == "output" {
+            value.is_nan() && want.is_nan()
+        } else {
+            !value.is_finite() && !want.is_finite()
+        };
+        if excess <= 0.0 || overflowed || both_spoiled {
+            continue;
+        }
+        let share = excess / (TOLERANCE * magnitude);
+        if share.is_nan() || share > 1.0 {
+            return Err(format!("{name}[{index}] is {value}, not {want}"));
+        }
+        worst = share.max(worst);
+    }
+    Ok(worst)
+}
+
+/// The activation's value and slope.
+fn activate(activation: Activation, z: f64) -> (f64, f64) {
+    let gated = |gate: f64, gate_slope: f64| (z * gate, gate + z * gate_slope);
+    let logistic = |t: f64, t_slope: f64| {
+        let s = 0.5 + 0.5 * (t / 2.0).tanh();
+        gated(s, s * (1.0 - s) * t_slope)
+    };
+    let root = (2.0 / std::f64::consts::PI).sqrt();
+    match activation {
+        Activation::Relu => (z.clamp(0.0, f64::INFINITY), (z > 0.0).into()),
+        Activation::LeakyRelu(slope) => gated(if z > 0.0 { 1.0 } else { slope.into() }, 0.0),
+        Activation::Clamp(low, high) => {
+            (z.clamp(low.into(), high.into()), (z > low.into() && z < high.into()).into())
+        }
+        Activation::Silu => logistic(z, 1.0),
+        Activation::Gelu => {
+            gated(0.5 + 0.5 * libm::erf(z / 2f64.sqrt()), root / 2.0 * (-z * z / 2.0).exp())
+        }
+        Activation::GeluTanh => logistic(
+            2.0 * root * (z + 0.044715 * z.powi(3)),
+            2.0 * root * (1.0 + 3.0 * 0.044715 * z * z),
+        ),
+        _ => (z, 1.0),
+    }
+}

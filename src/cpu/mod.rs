@@ -1,0 +1,250 @@
+//! The CPU back end: the same validation and geometry as the GPU's, on SIMD and rayon.
+
+mod activation;
+mod formula;
+mod moments;
+mod segments;
+mod stages;
+mod tree;
+mod vector;
+
+use fearless_simd::Level;
+
+use self::formula::{Results, Sources, Sums};
+use self::stages::{Stages, Unwritten};
+use self::tree::Stretch;
+use crate::pass::OperandMap;
+use crate::problem::{Access, Problem};
+use crate::slices::{HostArray, new_output};
+use crate::tensor::View;
+use crate::{
+    DType, Element, Layer, Moments, Operand, Pass, Result, Running, Slices, TensorDesc, bf16, f16,
+};
+
+/// Runs normalization layers on the CPU, with the best instruction set that it has.
+///
+/// Large tensors are spread over rayon's current pool, so calls inside `ThreadPool::install` stay
+/// in that pool. Small ones stay on the calling thread. The bits do not depend on the threads.
+///
+/// ```
+/// use gpunorm::{CpuNorm, DType, Layer, TensorDesc};
+///
+/// let tensor = TensorDesc::nchw(DType::F32, [1, 2]);
+/// let y = CpuNorm::new().normalize(&Layer::layer(-1).eps(0.0), &tensor, &[3.0f32, 5.0])?;
+/// assert_eq!(y, [-1.0, 1.0]);
+/// # Ok::<(), gpunorm::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct CpuNorm {
+    level: Level,
+}
+
+impl Default for CpuNorm {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl CpuNorm {
+    /// Detects the instruction set.
+    pub fn new() -> Self {
+        Self { level: Level::new() }
+    }
+
+    /// One context for each instruction set that this machine has, the best first.
+    #[doc(hidden)]
+    pub fn each_instruction_set() -> Vec<Self> {
+        let best = Level::new();
+        #[cfg(target_arch = "x86_64")]
+        let levels = [
+            best.as_avx512().map(Level::Avx512),
+            best.as_avx2().map(Level::Avx2),
+            best.as_sse4_2().map(Level::Sse4_2),
+            best.as_sse2().map(Level::Sse2),
+        ];
+        #[cfg(not(target_arch = "x86_64"))]
+        let levels = [Some(best)];
+        levels.into_iter().flatten().map(|level| Self { level }).collect()
+    }
+
+    /// The instruction set in use, such as `Avx2` or `Neon`.
+    pub fn instruction_set(&self) -> String {
+        format!("{:?}", self.level).split('(').next().unwrap_or_default().into()
+    }
+
+    /// Normalizes a tensor, and returns the result.
+    ///
+    /// # Errors
+    /// As for [`run`](Self::run).
+    pub fn normalize<T: Element>(
+        &self,
+        layer: &Layer,
+        tensor: &TensorDesc,
+        input: &[T],
+    ) -> Result<Vec<T>> {
+        let mut output = new_output(layer, tensor, input)?;
+        self.run(layer, tensor, Pass::Forward, Slices::new(input).output(&mut output))?;
+        Ok(output)
+    }
+
+    /// Runs any pass. Tensors with gaps go through a dense copy.
+    ///
+    /// # Errors
+    /// Whatever is wrong with the descriptions or the slices, before anything is written.
+    pub fn run<T: Element>(
+        &self,
+        layer: &Layer,
+        tensor: &TensorDesc,
+        pass: Pass,
+        slices: Slices<'_, T>,
+    ) -> Result<()> {
+        let problem = slices.check(layer, tensor, pass)?;
+        self.run_checked(&problem, slices.arrays);
+        Ok(())
+    }
+
+    /// Not generic, so that the kernels are compiled once, with this crate's optimization level.
+    #[inline(never)]
+    fn run_checked(self, problem: &Problem, mut arrays: OperandMap<HostArray<'_>>) {
+        if problem.geometry.size.len() == 0 {
+            for (operand, need) in
+                problem.needs.iter().filter(|(_, need)| need.access == Access::Write)
+            {
+                arrays.bytes_mut(operand)[..need.view.span * need.element_size].fill(0);
+            }
+            return;
+        }
+        match problem.dtype {
+            DType::F32 => self.run_typed::<f32>(problem, arrays),
+            DType::F16 => self.run_typed::<f16>(problem, arrays),
+            DType::BF16 => self.run_typed::<bf16>(problem, arrays),
+        }
+    }
+
+    fn run_typed<T: Element>(self, problem: &Problem, mut arrays: OperandMap<HostArray<'_>>) {
+        let in_place = matches!(arrays.get(Operand::Input), Some(HostArray::SameAsOutput));
+        let first = if problem.is_backward() { Operand::GradInput } else { Operand::Output };
+        let [mut first, mut second] = [first, Operand::GradResidual]
+            .map(|operand| Written::<T>::new(problem, operand, arrays.take_mut(operand), in_place));
+        let mut moments: &mut [Moments] =
+            if problem.computes_moments() { arrays.take_mut(Operand::Statistics) } else { &mut [] };
+        let mut for_running = Vec::new();
+        if moments.is_empty() && problem.running().is_some() {
+            for_running.resize(problem.geometry.sets(), Moments::default());
+            moments = &mut for_running;
+        }
+
+        let [input, residual, gradient] = [Operand::Input, Operand::Residual, Operand::GradOutput]
+            .map(|operand| read::<T>(problem, operand, arrays.values(operand)));
+        let sources = Sources { input: &input, residual: &residual, gradient: &gradient };
+        let results = Results { first: first.dense(), second: second.dense() };
+        let stages = Stages::new(self.level, problem, sources, arrays.values(Operand::Statistics));
+        let parameter_sums =
+            stages.run(Unwritten { results, moments, first_element: 0, first_set: 0 });
+        first.finish();
+        second.finish();
+
+        if let Some(running) = problem.running() {
+            update_running(
+                running,
+                moments,
+                arrays.take_mut(Operand::RunningMean),
+                arrays.take_mut(Operand::RunningVar),
+            );
+        }
+        write_parameter_gradient(&parameter_sums, 0, arrays.take_mut(Operand::GradBias));
+        write_parameter_gradient(&parameter_sums, 1, arrays.take_mut(Operand::GradScale));
+    }
+}
+
+impl<'a> OperandMap<HostArray<'a>> {
+    fn values<V: bytemuck::Pod>(&self, operand: Operand) -> &[V] {
+        let bytes = self.bytes(operand);
+        // An empty slice of bytes need not be aligned.
+        if bytes.is_empty() { &[] } else { bytemuck::cast_slice(bytes) }
+    }
+
+    fn take_mut<V: bytemuck::Pod>(&mut self, operand: Operand) -> &'a mut [V] {
+        match self.get_mut(operand) {
+            Some(HostArray::Exclusive(bytes)) => bytemuck::cast_slice_mut(std::mem::take(bytes)),
+            _ => &mut [],
+        }
+    }
+}
+
+/// A tensor's elements without gaps.
+fn read<'a, T: Element>(
+    problem: &Problem,
+    operand: Operand,
+    array: &'a [T],
+) -> std::borrow::Cow<'a, [T]> {
+    let Some(need) = problem.needs.get(operand).filter(|_| !array.is_empty()) else {
+        return Default::default();
+    };
+    if !need.view.has_gaps() {
+        return array[need.view.offset..need.view.span].into();
+    }
+    let len = problem.geometry.size.len();
+    let mut dense = Vec::with_capacity(len);
+    need.view.stretches(0..len).for_each(|(_, stretch)| dense.extend_from_slice(&array[stretch]));
+    dense.into()
+}
+
+/// A result, with a dense stand-in if it has gaps.
+struct Written<'a, T> {
+    array: &'a mut [T],
+    view: Option<&'a View>,
+    stand_in: Vec<T>,
+}
+
+impl<'a, T: Element> Written<'a, T> {
+    fn new(problem: &'a Problem, operand: Operand, array: &'a mut [T], in_place: bool) -> Self {
+        let view = problem.needs.get(operand).map(|need| &need.view);
+        let stand_in = match view.filter(|view| view.has_gaps()) {
+            Some(_) if in_place => read(problem, operand, array).into_owned(),
+            Some(_) => bytemuck::zeroed_vec(problem.geometry.size.len()),
+            None => Vec::new(),
+        };
+        Self { array, view, stand_in }
+    }
+
+    fn dense(&mut self) -> &mut [T] {
+        match self.view {
+            Some(view) if !view.has_gaps() => &mut self.array[view.offset..view.span],
+            _ => &mut self.stand_in,
+        }
+    }
+
+    fn finish(self) {
+        for (start, stretch) in
+            self.view.iter().flat_map(|view| view.stretches(0..self.stand_in.len()))
+        {
+            let len = stretch.len();
+            self.array[stretch].copy_from_slice(&self.stand_in[start..][..len]);
+        }
+    }
+}
+
+fn update_running(running: Running, moments: &[Moments], mean: &mut [f32], var: &mut [f32]) {
+    let weight = f64::from(running.weight);
+    let blend =
+        |old: &mut f32, new: f64| *old = ((1.0 - weight) * f64::from(*old) + weight * new) as f32;
+    for ((moments, mean), var) in
+        moments.iter().zip(mean).zip(var).filter(|((moments, _), _)| moments.count > 1)
+    {
+        blend(mean, moments.mean());
+        blend(var, f64::from(moments.m2) / f64::from(moments.count - u32::from(running.unbiased)));
+    }
+}
+
+/// The sums are by sample if either parameter is. One that is not adds up its samples here.
+fn write_parameter_gradient(sums: &Stretch<Sums>, which: usize, gradient: &mut [f32]) {
+    let len = gradient.len();
+    for (index, gradient) in gradient.iter_mut().enumerate() {
+        *gradient = sums.values[index..]
+            .iter()
+            .step_by(len)
+            .map(|sums| f64::from(sums[which]))
+            .sum::<f64>() as f32;
+    }
+}

@@ -1,0 +1,65 @@
+//! The types that tensors are stored in.
+
+use half::{bf16, f16};
+
+/// How a tensor's elements are stored. Arithmetic and statistics are always `f32`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum DType {
+    /// IEEE 754 single precision.
+    F32,
+    /// IEEE 754 half precision. Results too large for it are infinite.
+    F16,
+    /// bfloat16. Results are rounded to nearest even.
+    BF16,
+}
+
+impl DType {
+    /// Bytes per element.
+    pub const fn size(self) -> usize {
+        match self {
+            Self::F32 => 4,
+            Self::F16 | Self::BF16 => 2,
+        }
+    }
+}
+
+impl std::fmt::Display for DType {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(match self {
+            Self::F32 => "f32",
+            Self::F16 => "f16",
+            Self::BF16 => "bf16",
+        })
+    }
+}
+
+/// A Rust type that a tensor can hold: [`f32`], [`f16`](struct@f16) or [`bf16`].
+pub trait Element: bytemuck::Pod + Send + Sync + Into<f32> + sealed::Sealed {
+    /// The matching storage type.
+    const DTYPE: DType;
+
+    /// The nearest value of this type.
+    fn from_f32(value: f32) -> Self;
+}
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+macro_rules! element {
+    ($type:ty, $dtype:ident, $from:expr) => {
+        impl sealed::Sealed for $type {}
+
+        impl Element for $type {
+            const DTYPE: DType = DType::$dtype;
+
+            fn from_f32(value: f32) -> Self {
+                $from(value)
+            }
+        }
+    };
+}
+
+element!(f32, F32, f32::from);
+element!(f16, F16, f16::from_f32);
+element!(bf16, BF16, bf16::from_f32);

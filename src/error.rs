@@ -1,0 +1,85 @@
+//! Everything that can go wrong.
+
+use crate::{DType, Operand};
+
+/// The result of every call that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. Bad input is found before anything is written.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages explain the fields")]
+pub enum Error {
+    /// The tensor has too few axes for the layer.
+    #[error("the tensor has rank {rank}, but this needs at least {least} axes")]
+    Rank { rank: usize, least: usize },
+    /// The first normalized axis does not exist.
+    #[error("axis {axis} is out of range for a tensor of rank {rank}")]
+    Axis { axis: isize, rank: usize },
+    /// The groups do not divide the channels.
+    #[error("{channels} channels cannot be divided into {groups} groups")]
+    Groups { groups: usize, channels: usize },
+    /// Epsilon is negative or not finite.
+    #[error("eps must be finite and not negative, but is {0}")]
+    Epsilon(f32),
+    /// Momentum is outside 0 to 1.
+    #[error("momentum must be between 0 and 1, but is {0}")]
+    Momentum(f32),
+    /// The activation's slope or bounds make no sense.
+    #[error("bad activation: {0}")]
+    Activation(&'static str),
+    /// Batch statistics need at least two values.
+    #[error("batch norm in training needs more than one value per channel")]
+    OneValuePerChannel,
+    /// A valid length is longer than the axis.
+    #[error("sample {sample} has length {length}, but the axis has {positions} positions")]
+    LengthPastAxis { sample: usize, length: u32, positions: usize },
+    /// The strides do not describe a tensor in the given layout.
+    #[error("bad strides: {0}")]
+    Strides(&'static str),
+    /// A size overflows, or is past one of the documented limits.
+    #[error("too large: {0}")]
+    TooLarge(&'static str),
+    /// An option has no meaning for this layer or pass.
+    #[error("{operand} {reason}")]
+    Unsupported { operand: Operand, reason: &'static str },
+    /// The slices' type is not the tensor's.
+    #[error("the tensor is described as {described}, but the slices hold {given}")]
+    ElementType { described: DType, given: DType },
+    /// A slice or parameter has the wrong number of elements.
+    #[error("{operand} has {actual} elements, but needs {expected}")]
+    Length { operand: Operand, expected: usize, actual: usize },
+    /// The pass needs an operand that was not given.
+    #[error("{0} is needed, but was not given")]
+    Missing(Operand),
+    /// An operand was given that the layer and pass do not use.
+    #[error("{0} was given, but this layer and pass do not use it")]
+    Unused(Operand),
+    /// A buffer was made without `BufferUsages::STORAGE`, or without `COPY_SRC` for a read-back.
+    #[error("the buffer for {operand} lacks the usage {usage:?}")]
+    BufferUsage { operand: Operand, usage: wgpu::BufferUsages },
+    /// A buffer, or the given slice of it, is too short.
+    #[error("the buffer for {operand} has {actual} bytes, but needs {expected}")]
+    BufferTooShort { operand: Operand, expected: u64, actual: u64 },
+    /// A buffer slice starts at an offset that the device cannot bind.
+    #[error("the buffer for {operand} starts at {offset}, which is not a multiple of {alignment}")]
+    Misaligned { operand: Operand, offset: u64, alignment: u64 },
+    /// Two operands share bytes in a way that would spoil one of them.
+    #[error("the buffers for {0} and {1} overlap")]
+    Overlap(Operand, Operand),
+    /// The device is below the least limits, or below those that the plan was made for.
+    #[error("the device's limits are too low: {0}")]
+    Limits(&'static str),
+    /// No adapter was found.
+    #[error("no GPU adapter: {0}")]
+    NoAdapter(String),
+    /// The device ran out of memory.
+    #[error("the GPU is out of memory")]
+    OutOfMemory,
+    /// The device was lost or destroyed.
+    #[error("the GPU device was lost")]
+    DeviceLost,
+    /// wgpu or the driver refused something.
+    #[error("the GPU refused the work: {0}")]
+    Device(String),
+}

@@ -1,0 +1,71 @@
+//! Finds an adapter, and says what is worth asking of it.
+
+use crate::{Error, GpuNorm, Result};
+
+impl GpuNorm {
+    /// Finds the best adapter: a hardware GPU if there is one, otherwise a software one.
+    ///
+    /// The environment variables `WGPU_BACKEND`, `WGPU_ADAPTER_NAME` and `WGPU_POWER_PREF` apply.
+    ///
+    /// # Errors
+    /// [`Error::NoAdapter`].
+    pub async fn find_adapter() -> Result<wgpu::Adapter> {
+        let name = std::env::var("WGPU_ADAPTER_NAME").ok().map(|name| name.to_lowercase());
+        let allowed = wgpu::Backends::all().with_env();
+        let mut software = None;
+        // Starting OpenGL is slow, so it is tried only if the others have no hardware.
+        for backends in [wgpu::Backends::PRIMARY & allowed, wgpu::Backends::SECONDARY & allowed] {
+            let descriptor = wgpu::InstanceDescriptor::new_without_display_handle_from_env();
+            let instance = wgpu::Instance::new(wgpu::InstanceDescriptor { backends, ..descriptor });
+            let adapter = if let Some(name) = &name {
+                let all = instance.enumerate_adapters(backends).await;
+                all.into_iter()
+                    .find(|adapter| adapter.get_info().name.to_lowercase().contains(name))
+            } else {
+                let power_preference = wgpu::PowerPreference::from_env()
+                    .unwrap_or(wgpu::PowerPreference::HighPerformance);
+                instance
+                    .request_adapter(&wgpu::RequestAdapterOptions {
+                        power_preference,
+                        ..Default::default()
+                    })
+                    .await
+                    .ok()
+            };
+            match adapter {
+                Some(adapter) if adapter.get_info().device_type != wgpu::DeviceType::Cpu => {
+                    return Ok(adapter);
+                }
+                _ => software = software.or(adapter),
+            }
+            if cfg!(target_arch = "wasm32") {
+                break;
+            }
+        }
+        software.ok_or_else(|| {
+            Error::NoAdapter(match name {
+                Some(name) => format!("none has {name:?} in its name, as WGPU_ADAPTER_NAME asks"),
+                None => "no Vulkan, Metal, Direct3D 12, OpenGL or WebGPU driver answered".into(),
+            })
+        })
+    }
+
+    /// The optional features of an adapter that make kernels faster. None is required.
+    pub fn useful_features(adapter: &wgpu::Adapter) -> wgpu::Features {
+        adapter.features() & wgpu::Features::SUBGROUP
+    }
+
+    /// Raises those of your `limits` that make kernels faster, as far as the adapter allows. Larger
+    /// bindings mean fewer dispatches for large tensors.
+    pub fn useful_limits(adapter: &wgpu::Adapter, limits: wgpu::Limits) -> wgpu::Limits {
+        let best = adapter.limits();
+        wgpu::Limits {
+            max_buffer_size: best.max_buffer_size,
+            max_storage_buffer_binding_size: best.max_storage_buffer_binding_size,
+            max_storage_buffers_per_shader_stage: best.max_storage_buffers_per_shader_stage,
+            max_compute_invocations_per_workgroup: best.max_compute_invocations_per_workgroup,
+            max_compute_workgroup_size_x: best.max_compute_workgroup_size_x,
+            ..limits
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! Turns the ways in which wgpu reports trouble into [`Error`]s, without touching the app's handlers.
+
+use futures_intrusive::channel::shared::{OneshotReceiver, oneshot_channel};
+
+use crate::{Error, GpuNorm, Result};
+
+/// How a call waits for the device on native targets. In a browser it always yields.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Wait {
+    /// On this thread, which is quickest.
+    #[cfg(not(target_arch = "wasm32"))]
+    Block,
+    /// On a helper thread, so that the executor keeps running.
+    Yield,
+}
+
+/// A buffer map on its way.
+pub(crate) struct Mapping(OneshotReceiver<bool>);
+
+impl Mapping {
+    pub fn start(buffer: &wgpu::Buffer, mode: wgpu::MapMode) -> Self {
+        let (sender, receiver) = oneshot_channel();
+        buffer.map_async(mode, .., move |result| drop(sender.send(result.is_ok())));
+        Self(receiver)
+    }
+
+    pub async fn finish(self) -> Result<()> {
+        if self.0.receive().await == Some(true) { Ok(()) } else { Err(Error::DeviceLost) }
+    }
+}
+
+impl GpuNorm {
+    /// Runs `work` inside error scopes. They belong to this thread, so they close before any await.
+    pub(crate) async fn scoped<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
+        let (result, faults) = {
+            let [validation, internal, memory] = [Validation, Internal, OutOfMemory]
+                .map(|filter| self.device().push_error_scope(filter));
+            // What a failed allocation causes later is less telling, so memory comes first.
+            (work(), [memory.pop(), internal.pop(), validation.pop()])
+        };
+        for fault in faults {
+            let Some(fault) = fault.await else { continue };
+            self.shared.pipelines.clear();
+            return Err(match (fault, result) {
+                (wgpu::Error::OutOfMemory { .. }, _) => Error::OutOfMemory,
+                (_, Err(Error::DeviceLost)) => Error::DeviceLost,
+                (fault, _) => Error::Device(fault.to_string()),
+            });
+        }
+        result
+    }
+
+    /// [`scoped`](Self::scoped) for calls that are not async. A browser reports errors only later,
+    /// so there they go to the app's handler.
+    pub(crate) fn guarded<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        if cfg!(target_arch = "wasm32") { work() } else { pollster::block_on(self.scoped(work)) }
+    }
+
+    /// A new buffer of at least `size` bytes that starts with `contents`.
+    pub(crate) fn filled_buffer(
+        &self,
+        label: &str,
+        usage: wgpu::BufferUsages,
+        size: usize,
+        contents: &[u8],
+    ) -> Result<wgpu::Buffer> {
+        let buffer = self.new_buffer(label, usage, size.max(16), !contents.is_empty())?;
+        if !contents.is_empty() {
+            // A lost device reports nothing to error scopes, but its buffers cannot be mapped.
+            let mut view = buffer
+                .get_mapped_range_mut(..contents.len() as u64)
+                .map_err(|_| Error::DeviceLost)?;
+            view.copy_from_slice(contents);
+            drop(view);
+            buffer.unmap();
+        }
+        Ok(buffer)
+    }
+
+    pub(crate) fn new_buffer(
+        &self,
+        label: &str,
+        usage: wgpu::BufferUsages,
+        size: usize,
+        mapped_at_creation: bool,
+    ) -> Result<wgpu::Buffer> {
+        let size = size as u64;
+        if size > self.shared.capabilities.limits.max_buffer_size {
+            return Err(Error::TooLarge("a working buffer is past the device's largest"));
+        }
+        Ok(self.device().create_buffer(&wgpu::BufferDescriptor {
+            label: Some(label),
+            size,
+            usage,
+            mapped_at_creation,
+        }))
+    }
+
+    /// Drives the device until a submission is done, so that the maps behind it finish.
+    #[cfg(not(target_arch = "wasm32"))]
+    pub(crate) async fn drive(&self, submission: wgpu::SubmissionIndex, wait: Wait) -> Result<()> {
+        let device = self.device().clone();
+        let poll = move || {
+            let until = wgpu::PollType::Wait { submission_index: Some(submission), timeout: None };
+            // `poll` panics if the driver loses the device while it waits.
+            let polled =
+                std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| device.poll(until)));
+            matches!(polled, Ok(Ok(_)))
+        };
+        if wait == Wait::Block {
+            return if poll() { Ok(()) } else { Err(Error::DeviceLost) };
+        }
+        let (sender, receiver) = oneshot_channel();
+        let waiter = std::thread::Builder::new().name("gpunorm wait".into());
+        waiter
+            .spawn(move || sender.send(poll()))
+            .map_err(|error| Error::Device(error.to_string()))?;
+        Mapping(receiver).finish().await
+    }
+
+    /// A browser drives the device itself.
+    #[cfg(target_arch = "wasm32")]
+    pub(crate) async fn drive(&self, _: wgpu::SubmissionIndex, _: Wait) -> Result<()> {
+        Ok(())
+    }
+}

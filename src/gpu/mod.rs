@@ -1,0 +1,152 @@
+//! The GPU back end.
+//!
+//! Data flows one way: a validated problem becomes a [`plan`], the plan's steps become
+//! [`pipelines`] and [`bind`] groups, and those become commands.
+
+mod adapter;
+mod bind;
+mod buffers;
+mod faults;
+mod host;
+mod job;
+mod pipelines;
+mod plan;
+mod pool;
+mod shader;
+mod stream;
+mod target;
+mod variants;
+
+use std::sync::Arc;
+
+pub use bind::Bound;
+pub use buffers::{BufferRange, Buffers};
+pub use plan::Plan;
+pub use target::{Strategy, Target};
+pub use variants::{ShaderVariant, shader_variants};
+
+use crate::{Error, Layer, Pass, Result, TensorDesc};
+
+/// Runs normalization layers on one wgpu device.
+///
+/// It has two levels. [`normalize`](Self::normalize) and [`run`](Self::run) take host slices.
+/// Below them, [`plan`](Self::plan) a layer once, [`bind`](Self::bind) it to your buffers once, and
+/// [`record`](Bound::record) it on every frame.
+///
+/// Clones are cheap and share their caches. It is `Send + Sync` on native targets.
+#[derive(Clone, Debug)]
+pub struct GpuNorm {
+    shared: Arc<Shared>,
+    target: Target,
+}
+
+#[derive(Debug)]
+struct Shared {
+    device: wgpu::Device,
+    queue: wgpu::Queue,
+    capabilities: Target,
+    pipelines: pipelines::Pipelines,
+    pool: pool::Pool,
+}
+
+impl GpuNorm {
+    /// [`request`](Self::request), blocking this thread.
+    ///
+    /// # Errors
+    /// [`Error::NoAdapter`], or an error of the device.
+    #[cfg(not(target_arch = "wasm32"))]
+    pub fn new() -> Result<Self> {
+        pollster::block_on(Self::request())
+    }
+
+    /// Opens a device of its own on the adapter that [`find_adapter`](Self::find_adapter) picks.
+    ///
+    /// # Errors
+    /// [`Error::NoAdapter`], or an error of the device.
+    pub async fn request() -> Result<Self> {
+        Self::on_adapter(&Self::find_adapter().await?).await
+    }
+
+    pub(crate) async fn on_adapter(adapter: &wgpu::Adapter) -> Result<Self> {
+        let descriptor = wgpu::DeviceDescriptor {
+            label: Some("gpunorm"),
+            required_features: Self::useful_features(adapter),
+            required_limits: adapter.limits(),
+            ..Default::default()
+        };
+        let (device, queue) = adapter
+            .request_device(&descriptor)
+            .await
+            .map_err(|error| Error::Device(error.to_string()))?;
+        Self::from_device(&device, &queue)
+    }
+
+    /// Borrows an app's device, and works within the features and limits that it was given.
+    ///
+    /// The device's error and device-lost handlers stay as they are.
+    /// [`useful_features`](Self::useful_features) and [`useful_limits`](Self::useful_limits) say
+    /// what is worth requesting.
+    ///
+    /// # Errors
+    /// [`Error::Limits`] if the device cannot run compute shaders with four storage buffers.
+    #[cfg_attr(
+        target_arch = "wasm32",
+        expect(clippy::arc_with_non_send_sync, reason = "wgpu is not Send there")
+    )]
+    pub fn from_device(device: &wgpu::Device, queue: &wgpu::Queue) -> Result<Self> {
+        let target = Target::of(device);
+        target.check_minimum()?;
+        let shared = Shared {
+            device: device.clone(),
+            queue: queue.clone(),
+            capabilities: target.clone(),
+            pipelines: Default::default(),
+            pool: Default::default(),
+        };
+        Ok(Self { shared: Arc::new(shared), target })
+    }
+
+    /// A clone that asks for this strategy.
+    #[must_use]
+    pub fn with_strategy(&self, strategy: Strategy) -> Self {
+        Self { shared: self.shared.clone(), target: Target { strategy, ..self.target.clone() } }
+    }
+
+    /// A clone that plans for a lesser or differently tuned device, to test what would run there.
+    ///
+    /// # Errors
+    /// [`Error::Limits`] if the target asks for more than this device has.
+    pub fn with_target(&self, target: Target) -> Result<Self> {
+        target.check_minimum()?;
+        target.check_within(&self.shared.capabilities)?;
+        Ok(Self { shared: self.shared.clone(), target })
+    }
+
+    /// What this context plans for.
+    pub fn target(&self) -> &Target {
+        &self.target
+    }
+
+    /// The device.
+    pub fn device(&self) -> &wgpu::Device {
+        &self.shared.device
+    }
+
+    /// The device's queue.
+    pub fn queue(&self) -> &wgpu::Queue {
+        &self.shared.queue
+    }
+
+    /// How many compiled pipelines are cached. There are never more than 512.
+    pub fn pipeline_count(&self) -> usize {
+        self.shared.pipelines.len()
+    }
+
+    /// Plans a pass for this device. It takes microseconds, and touches no GPU state.
+    ///
+    /// # Errors
+    /// As for [`Plan::new`].
+    pub fn plan(&self, layer: &Layer, tensor: &TensorDesc, pass: Pass) -> Result<Plan> {
+        Plan::new(layer, tensor, pass, &self.target)
+    }
+}

@@ -1,0 +1,346 @@
+//! Runs a plan on host memory, streaming the tensors through a bounded amount of GPU memory.
+//!
+//! The plan has small pieces, and its steps are grouped into one submission per piece. Two pairs of
+//! staging buffers take turns, so the host fills and drains one while the GPU works on the other.
+//! Pieces that are read twice stay on the GPU in between, as far as the budget allows.
+
+use std::ops::Range;
+
+use super::bind::Bound;
+use super::faults::{Mapping, Wait};
+use super::job::port;
+use super::plan::{Plan, Window};
+use super::pool::{BUDGET, Purpose, Request};
+use super::target::UNIT;
+use crate::pass::OperandMap;
+use crate::problem::{Access, Problem};
+use crate::slices::HostArray;
+use crate::{Error, GpuNorm, Result};
+
+/// Small enough to overlap transfers with work, and large enough to hide the cost of a submission.
+pub(crate) const PIECE_BYTES: usize = 8 << 20;
+
+/// A window on its way to or from the GPU.
+struct Transfer {
+    window: Window,
+    /// Which of the stream's buffers holds it on the GPU.
+    buffer: usize,
+    /// Where it lies in the staging buffer.
+    staged: Range<usize>,
+}
+
+#[derive(Default)]
+struct Submission {
+    steps: Range<usize>,
+    /// One window per operand, with the buffer that holds it.
+    windows: Vec<(Window, usize)>,
+    uploads: Vec<Transfer>,
+    downloads: Vec<Transfer>,
+}
+
+fn staged_len(transfers: &[Transfer]) -> usize {
+    transfers.last().map_or(0, |last| last.staged.end)
+}
+
+/// The submissions of a plan, and the buffers that they need.
+struct Itinerary {
+    submissions: Vec<Submission>,
+    requests: Vec<Request>,
+}
+
+const SCRATCH: usize = 0;
+const JOBS: usize = 1;
+
+impl Itinerary {
+    fn group_steps(plan: &Plan) -> Vec<Submission> {
+        let mut submissions: Vec<Submission> = Vec::new();
+        for (index, step) in plan.steps.iter().enumerate() {
+            let clashes = |(held, _): &(Window, usize)| {
+                step.windows().any(|(_, window)| window.operand == held.operand && window != held)
+            };
+            if submissions.last().is_none_or(|last| last.windows.iter().any(clashes)) {
+                submissions.push(Submission { steps: index..index, ..Submission::default() });
+            }
+            let last = submissions.len() - 1;
+            let submission = &mut submissions[last];
+            submission.steps.end += 1;
+            for (_, window) in step.windows() {
+                if submission.windows.iter().all(|(held, _)| held != window) {
+                    submission.windows.push((window.clone(), 0));
+                }
+            }
+        }
+        submissions
+    }
+
+    fn new(plan: &Plan, job_bytes: usize) -> Result<Self> {
+        let request =
+            |purpose, bytes| Request::new(purpose, bytes, plan.target.limits.max_buffer_size);
+        let padded = |window: &Window| window.bytes.len().next_multiple_of(UNIT);
+        let mut submissions = Self::group_steps(plan);
+
+        // Each operand has a ring of buffers, each as large as its largest window.
+        let mut rings = OperandMap::<Ring>::default();
+        let (mut fixed, mut per_slot) =
+            (request(Purpose::Storage, plan.table.scratch_bytes()).size + job_bytes, 0);
+        for (operand, need) in plan.problem.needs.iter() {
+            let windows = submissions.iter().flat_map(|submission| &submission.windows);
+            let Some(bytes) = windows
+                .filter(|(window, _)| window.operand == operand)
+                .map(|(window, _)| padded(window))
+                .max()
+            else {
+                continue;
+            };
+            let slot = request(Purpose::Storage, bytes);
+            // The window also passes through the staging buffers.
+            fixed += slot.size * if need.access == Access::Update { 6 } else { 4 };
+            per_slot += if need.access == Access::Read { slot.size } else { 0 };
+            rings.insert(operand, Ring { slot, held: Vec::new() });
+        }
+        let spare = BUDGET.checked_sub(fixed).ok_or(Error::TooLarge(
+            "the parameters and statistics of a call on slices must fit 512 MiB",
+        ))?;
+        let slots = plan.cluster_len.min(1 + spare / per_slot.max(1));
+
+        let mut requests = vec![
+            request(Purpose::Storage, plan.table.scratch_bytes()),
+            request(Purpose::Uniform, job_bytes),
+        ];
+        for Submission { steps, windows, uploads, downloads } in &mut submissions {
+            for (window, buffer) in windows {
+                let access = plan.problem.need(window.operand).access;
+                let ring = rings.get_mut(window.operand).expect("every window has a ring");
+                let was_held;
+                (*buffer, was_held) = ring.hold(
+                    window,
+                    if access == Access::Read { slots } else { 1 },
+                    &mut requests,
+                );
+                let written = plan.steps[steps.clone()].iter().any(|step| {
+                    step.ports[port::RESULT..].iter().flatten().any(|port| port == window)
+                });
+                for (transfers, needed) in [
+                    (&mut *uploads, access != Access::Write && !was_held),
+                    (&mut *downloads, written),
+                ] {
+                    if needed {
+                        let start = staged_len(transfers);
+                        transfers.push(Transfer {
+                            window: window.clone(),
+                            buffer: *buffer,
+                            staged: start..start + padded(window),
+                        });
+                    }
+                }
+            }
+        }
+        let most = |len: fn(&Submission) -> usize| submissions.iter().map(len).max().unwrap_or(0);
+        for _ in 0..submissions.len().min(2) {
+            requests
+                .push(request(Purpose::Upload, most(|submission| staged_len(&submission.uploads))));
+            requests.push(request(
+                Purpose::ReadBack,
+                most(|submission| staged_len(&submission.downloads)),
+            ));
+        }
+        Ok(Self { submissions, requests })
+    }
+
+    /// The upload and read-back buffers of a submission.
+    fn staging<'a>(
+        &self,
+        buffers: &'a [wgpu::Buffer],
+        index: usize,
+    ) -> (&'a wgpu::Buffer, &'a wgpu::Buffer) {
+        let at = buffers.len() - 2 - index % 2 * 2;
+        (&buffers[at], &buffers[at + 1])
+    }
+}
+
+/// The windows of one operand that are on the GPU, oldest first, each with its buffer.
+struct Ring {
+    slot: Request,
+    held: Vec<(Window, usize)>,
+}
+
+impl Ring {
+    /// The buffer for a window, and whether the window is already in it.
+    fn hold(
+        &mut self,
+        window: &Window,
+        slots: usize,
+        requests: &mut Vec<Request>,
+    ) -> (usize, bool) {
+        if let Some(&(_, buffer)) = self.held.iter().find(|(held, _)| held == window) {
+            return (buffer, true);
+        }
+        let buffer = if self.held.len() < slots {
+            requests.push(self.slot);
+            requests.len() - 1
+        } else {
+            self.held.remove(0).1
+        };
+        self.held.push((window.clone(), buffer));
+        (buffer, false)
+    }
+}
+
+impl Transfer {
+    /// Pairs of a place in the staging buffer and the bytes of the caller's slice that belong there.
+    /// The GPU's copy is dense, whatever strides the caller's has.
+    fn stretches<'a>(
+        &'a self,
+        host: &'a Problem,
+    ) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
+        let Window { operand, elements, bytes } = &self.window;
+        let need = host.need(*operand);
+        let size = need.element_size;
+        let first = self.staged.start + elements.start * size - bytes.start;
+        need.view.stretches(elements.clone()).map(move |(distance, stretch)| {
+            let start = first + distance * size;
+            (start..start + stretch.len() * size, stretch.start * size..stretch.end * size)
+        })
+    }
+}
+
+struct InFlight {
+    index: usize,
+    submitted: wgpu::SubmissionIndex,
+    maps: [Mapping; 2],
+}
+
+impl GpuNorm {
+    /// Runs a dense `plan` on `arrays`, which `host` describes.
+    pub(crate) async fn stream(
+        &self,
+        plan: &Plan,
+        host: &Problem,
+        arrays: &mut OperandMap<HostArray<'_>>,
+        wait: Wait,
+    ) -> Result<()> {
+        let jobs = self.job_bytes(&plan.steps);
+        let itinerary = Itinerary::new(plan, jobs.len())?;
+        let prepare = || {
+            let buffers = self.shared.pool.take(self, &itinerary.requests)?;
+            let constants = plan.table.constant_words(&plan.problem);
+            self.queue().write_buffer(&buffers[SCRATCH], 0, bytemuck::cast_slice(&constants));
+            self.queue().write_buffer(&buffers[JOBS], 0, &jobs);
+            Ok(buffers)
+        };
+        let buffers = self.scoped(prepare).await?;
+
+        let mut in_flight: Option<InFlight> = None;
+        for index in 0..=itinerary.submissions.len() {
+            let mut next = None;
+            if index < itinerary.submissions.len() {
+                next = Some(
+                    self.scoped(|| self.submit(plan, host, arrays, &itinerary, &buffers, index))
+                        .await?,
+                );
+            }
+            let Some(InFlight { index, submitted, maps }) = std::mem::replace(&mut in_flight, next)
+            else {
+                continue;
+            };
+            self.drive(submitted, wait).await?;
+            for map in maps {
+                map.finish().await?;
+            }
+            let (_, read_back) = itinerary.staging(&buffers, index);
+            self.scoped(|| download(&itinerary.submissions[index], read_back, host, arrays))
+                .await?;
+        }
+        self.shared.pool.give_back(itinerary.requests, buffers);
+        Ok(())
+    }
+
+    fn submit(
+        &self,
+        plan: &Plan,
+        host: &Problem,
+        arrays: &OperandMap<HostArray<'_>>,
+        itinerary: &Itinerary,
+        buffers: &[wgpu::Buffer],
+        index: usize,
+    ) -> Result<InFlight> {
+        let Submission { steps, windows, uploads, downloads } = &itinerary.submissions[index];
+        let (upload, read_back) = itinerary.staging(buffers, index);
+        let mut encoder = self
+            .device()
+            .create_command_encoder(&wgpu::CommandEncoderDescriptor { label: Some("gpunorm") });
+
+        let mut view = upload
+            .get_mapped_range_mut(..staged_len(uploads).max(UNIT) as u64)
+            .map_err(|_| Error::DeviceLost)?;
+        for transfer in uploads {
+            let source = arrays.bytes(transfer.window.operand);
+            for (staged, stretch) in transfer.stretches(host) {
+                view.slice(staged).copy_from_slice(&source[stretch]);
+            }
+            let staged = &transfer.staged;
+            encoder.copy_buffer_to_buffer(
+                upload,
+                staged.start as u64,
+                &buffers[transfer.buffer],
+                0,
+                staged.len() as u64,
+            );
+        }
+        drop(view);
+        upload.unmap();
+
+        let locate = |window: &Window| {
+            let (_, buffer) = windows
+                .iter()
+                .find(|(held, _)| held == window)
+                .expect("a submission holds its windows");
+            (&buffers[*buffer], 0)
+        };
+        let bind = |index| {
+            self.dispatch(
+                plan,
+                &plan.steps[index],
+                (&buffers[JOBS], self.job_offset(index)),
+                (&buffers[SCRATCH], 0),
+                locate,
+            )
+        };
+        Bound { dispatches: steps.clone().map(bind).collect() }.record(&mut encoder);
+        for Transfer { buffer, staged, .. } in downloads {
+            encoder.copy_buffer_to_buffer(
+                &buffers[*buffer],
+                0,
+                read_back,
+                staged.start as u64,
+                staged.len() as u64,
+            );
+        }
+        let submitted = self.queue().submit([encoder.finish()]);
+        let maps = [
+            Mapping::start(upload, wgpu::MapMode::Write),
+            Mapping::start(read_back, wgpu::MapMode::Read),
+        ];
+        Ok(InFlight { index, submitted, maps })
+    }
+}
+
+fn download(
+    submission: &Submission,
+    read_back: &wgpu::Buffer,
+    host: &Problem,
+    arrays: &mut OperandMap<HostArray<'_>>,
+) -> Result<()> {
+    let view = read_back
+        .get_mapped_range(..staged_len(&submission.downloads).max(UNIT) as u64)
+        .map_err(|_| Error::DeviceLost)?;
+    for transfer in &submission.downloads {
+        let destination = arrays.bytes_mut(transfer.window.operand);
+        for (staged, stretch) in transfer.stretches(host) {
+            destination[stretch].copy_from_slice(&view[staged]);
+        }
+    }
+    drop(view);
+    read_back.unmap();
+    Ok(())
+}

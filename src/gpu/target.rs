@@ -1,0 +1,124 @@
+//! What a plan is made for.
+
+use super::job::Job;
+use crate::{Error, Result};
+
+/// How a layer's three stages are dispatched. Every strategy gives the right answer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Strategy {
+    /// Fused where the sets fit on chip and there are enough of them to fill the GPU, or the tensor
+    /// is small. Otherwise split. It depends only on the descriptions and the [`Target`].
+    #[default]
+    Auto,
+    /// `compute_mean_var`, a merge, and a normalize pass: two reads and one write.
+    Split,
+    /// One dispatch with one read and one write. Falls back to split where a set does not fit on
+    /// chip.
+    Fused,
+    /// One read and one write for contiguous sets of up to 16 MiB, which several workgroups hold
+    /// between them. Forward only, not in place, and not on software adapters. Where it does not
+    /// apply, this is the same as `Fused`. `Auto` never picks it.
+    Cooperative,
+}
+
+impl std::fmt::Display for Strategy {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::Split => "split",
+            Self::Fused => "fused",
+            Self::Cooperative => "cooperative",
+        })
+    }
+}
+
+/// All that the planner knows of a device. The default is a GPU with WebGPU's default limits.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Target {
+    /// The limits to stay within.
+    pub limits: wgpu::Limits,
+    /// Whether kernels may use subgroup operations. The results have the same bits either way.
+    pub subgroups: bool,
+    /// Whether the device is a CPU, such as lavapipe, which wants few invocations that do much.
+    pub software: bool,
+    /// The strategy to ask for.
+    pub strategy: Strategy,
+}
+
+/// Bytes in a unit of a tensor, and in an entry of the table.
+pub(crate) const UNIT: usize = 16;
+
+impl Target {
+    pub(crate) fn of(device: &wgpu::Device) -> Self {
+        Self {
+            limits: device.limits(),
+            subgroups: device.features().contains(wgpu::Features::SUBGROUP),
+            software: device.adapter_info().device_type == wgpu::DeviceType::Cpu,
+            strategy: Strategy::Auto,
+        }
+    }
+
+    /// Invocations in every workgroup: 64 or 256.
+    pub(crate) fn workgroup(&self) -> usize {
+        if !self.software && self.allows_workgroup(256) { 256 } else { 64 }
+    }
+
+    fn allows_workgroup(&self, size: u32) -> bool {
+        let limits = &self.limits;
+        // Kernels keep up to three summaries per invocation in workgroup memory.
+        size <= limits
+            .max_compute_invocations_per_workgroup
+            .min(limits.max_compute_workgroup_size_x)
+            && size * 3 * UNIT as u32 <= limits.max_compute_workgroup_storage_size
+    }
+
+    /// What every binding's offset is a multiple of.
+    pub(crate) fn alignment(&self) -> usize {
+        UNIT.max(self.limits.min_storage_buffer_offset_alignment as usize)
+    }
+
+    /// The most bytes in one binding. The cap keeps every index within 31 bits.
+    pub(crate) fn binding_bytes(&self) -> usize {
+        let limits = &self.limits;
+        let bytes = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size);
+        bytes.min(1 << 30) as usize / UNIT * UNIT
+    }
+
+    pub(crate) fn storage_buffers(&self) -> usize {
+        self.limits.max_storage_buffers_per_shader_stage as usize
+    }
+
+    pub(crate) fn check_minimum(&self) -> Result<()> {
+        let limits = &self.limits;
+        let lack = if !self.allows_workgroup(64) {
+            "workgroups of 64 invocations with 3 KiB of memory are needed"
+        } else if self.storage_buffers() < 4 {
+            "4 storage buffers are needed"
+        } else if self.binding_bytes() < 16 * self.alignment() {
+            "storage bindings are too small"
+        } else if limits.max_compute_workgroups_per_dimension < 1 << 15 {
+            "32768 workgroups per dimension are needed"
+        } else if limits.max_uniform_buffer_binding_size < size_of::<Job>() as u64 {
+            "uniform bindings of 1 KiB are needed"
+        } else {
+            return Ok(());
+        };
+        Err(Error::Limits(lack))
+    }
+
+    /// Fails unless whatever is planned for `self` runs on `device`.
+    pub(crate) fn check_within(&self, device: &Self) -> Result<()> {
+        let fits = device.allows_workgroup(self.workgroup() as u32)
+            && (device.subgroups || !self.subgroups)
+            && self.alignment().is_multiple_of(device.alignment())
+            && self.binding_bytes() <= device.binding_bytes()
+            && self.storage_buffers().min(8) <= device.storage_buffers();
+        if fits {
+            Ok(())
+        } else {
+            Err(Error::Limits("the target asks for more than the device has"))
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! What to compute with a layer, and the arrays that take part.
+
+/// What to compute with a layer.
+///
+/// Every pass reads the input. The others that it needs are listed here, besides the residual if
+/// the layer has one and any parameters that live in buffers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Pass {
+    /// Writes the output, and updates running statistics if the layer has them.
+    #[default]
+    Forward,
+    /// Like `Forward`, and also writes the statistics, for a backward pass or for inspection.
+    ForwardWithStatistics,
+    /// Only writes the statistics: `compute_mean_var` alone. It needs no residual, scale or bias.
+    Statistics,
+    /// Reads statistics and writes the output: the normalize pass alone.
+    Normalize,
+    /// Reads the output's gradient and the forward pass's statistics, and writes these gradients.
+    /// Batch norm for inference has no statistics to read.
+    Backward(Gradients),
+}
+
+/// Which gradients a backward pass writes. The others cost nothing.
+///
+/// ```
+/// use gpunorm::Gradients;
+///
+/// let with_residual = Gradients { residual: true, ..Gradients::INPUT_SCALE_BIAS };
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Gradients {
+    /// The input's, in the tensor's type.
+    pub input: bool,
+    /// The residual's, in the tensor's type.
+    pub residual: bool,
+    /// The scale's, in `f32` and in the scale's shape.
+    pub scale: bool,
+    /// The bias's, in `f32` and in the bias's shape.
+    pub bias: bool,
+}
+
+impl Gradients {
+    /// Only the input's gradient.
+    pub const INPUT: Self = Self { input: true, residual: false, scale: false, bias: false };
+    /// The gradients of the input, the scale and the bias.
+    pub const INPUT_SCALE_BIAS: Self = Self { scale: true, bias: true, ..Self::INPUT };
+}
+
+/// Names one of a pass's arrays in an [`Error`](crate::Error).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each is named after its method on `Buffers`")]
+pub enum Operand {
+    Input,
+    Residual,
+    Output,
+    GradOutput,
+    GradInput,
+    GradResidual,
+    Scale,
+    Bias,
+    Mean,
+    Var,
+    Lengths,
+    Statistics,
+    RunningMean,
+    RunningVar,
+    GradScale,
+    GradBias,
+    Scratch,
+}
+
+impl Operand {
+    pub(crate) const COUNT: usize = Self::Scratch as usize + 1;
+}
+
+impl std::fmt::Display for Operand {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Input => "input",
+            Self::Residual => "residual",
+            Self::Output => "output",
+            Self::GradOutput => "grad_output",
+            Self::GradInput => "grad_input",
+            Self::GradResidual => "grad_residual",
+            Self::Scale => "scale",
+            Self::Bias => "bias",
+            Self::Mean => "mean",
+            Self::Var => "var",
+            Self::Lengths => "lengths",
+            Self::Statistics => "statistics",
+            Self::RunningMean => "running_mean",
+            Self::RunningVar => "running_var",
+            Self::GradScale => "grad_scale",
+            Self::GradBias => "grad_bias",
+            Self::Scratch => "scratch",
+        })
+    }
+}
+
+/// At most one value for each operand.
+#[derive(Clone, Debug)]
+pub(crate) struct OperandMap<T>([Option<(Operand, T)>; Operand::COUNT]);
+
+impl<T> Default for OperandMap<T> {
+    fn default() -> Self {
+        Self([const { None }; Operand::COUNT])
+    }
+}
+
+impl<T> OperandMap<T> {
+    pub fn insert(&mut self, operand: Operand, value: T) {
+        self.0[operand as usize] = Some((operand, value));
+    }
+
+    pub fn get(&self, operand: Operand) -> Option<&T> {
+        self.0[operand as usize].as_ref().map(|(_, value)| value)
+    }
+
+    pub fn get_mut(&mut self, operand: Operand) -> Option<&mut T> {
+        self.0[operand as usize].as_mut().map(|(_, value)| value)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Operand, &T)> {
+        self.0.iter().flatten().map(|(operand, value)| (*operand, value))
+    }
+}

@@ -1,0 +1,318 @@
+//! Checks a layer, a tensor and a pass against each other. Both back ends start from the result.
+
+use crate::geometry::{Axes, Geometry, Scope};
+use crate::layer::Kind;
+use crate::moments::TOO_MANY_IN_SET;
+use crate::pass::OperandMap;
+use crate::tensor::View;
+use crate::{
+    Activation, DType, Error, Gradients, Layer, Layout, Lengths, Moments, Operand, Param, Pass,
+    Result, Running, TensorDesc,
+};
+
+/// A pass that is known to make sense.
+#[derive(Clone, Debug)]
+pub(crate) struct Problem {
+    pub layer: Layer,
+    pub pass: Pass,
+    pub dtype: DType,
+    pub geometry: Geometry,
+    pub padding: Option<Padding>,
+    /// Every array that the caller must give.
+    pub needs: OperandMap<Need>,
+}
+
+/// How valid lengths map onto the geometry.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Padding {
+    /// Positions in one step along the first spatial axis.
+    pub positions: usize,
+    /// Positions run along `outer`, not `inner`.
+    pub along_outer: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Need {
+    pub view: View,
+    pub element_size: usize,
+    pub access: Access,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Access {
+    Read,
+    Write,
+    Update,
+}
+
+impl Problem {
+    pub fn new(layer: &Layer, tensor: &TensorDesc, pass: Pass) -> Result<Self> {
+        check_numbers(layer)?;
+        let (input, output) = tensor.views()?;
+        let geometry = geometry(layer, tensor)?;
+        let mut problem = Self {
+            layer: layer.clone(),
+            pass,
+            dtype: tensor.dtype,
+            geometry,
+            padding: padding(layer, tensor, geometry.size)?,
+            needs: OperandMap::default(),
+        };
+        problem.check_params()?;
+        problem.check_pass()?;
+        problem.fold_samples();
+        problem.list_needs(&input, &output);
+        Ok(problem)
+    }
+
+    /// Whether mean and variance are parameters.
+    pub fn frozen(&self) -> bool {
+        matches!(self.layer.kind, Kind::Batch { .. })
+    }
+
+    pub fn centred(&self) -> bool {
+        !matches!(self.layer.kind, Kind::Trailing { centred: false, .. })
+    }
+
+    /// Whether the pass reduces the input to moments.
+    pub fn computes_moments(&self) -> bool {
+        !self.frozen() && !matches!(self.pass, Pass::Normalize | Pass::Backward(_))
+    }
+
+    pub fn is_backward(&self) -> bool {
+        matches!(self.pass, Pass::Backward(_))
+    }
+
+    pub fn gradients(&self) -> Gradients {
+        if let Pass::Backward(wanted) = self.pass { wanted } else { Gradients::default() }
+    }
+
+    /// Whether the pass sums gradients for the scale or the bias.
+    pub fn sums_parameters(&self) -> bool {
+        self.gradients().scale || self.gradients().bias
+    }
+
+    /// How to update running statistics, if this pass does.
+    pub fn running(&self) -> Option<Running> {
+        self.layer
+            .running
+            .filter(|_| matches!(self.pass, Pass::Forward | Pass::ForwardWithStatistics))
+    }
+
+    pub fn uses(&self, operand: Operand) -> bool {
+        self.needs.get(operand).is_some()
+    }
+
+    pub fn need(&self, operand: Operand) -> &Need {
+        self.needs.get(operand).expect("only operands that the pass uses are looked up")
+    }
+
+    pub fn params(&self) -> impl Iterator<Item = (Operand, &Param)> {
+        let given = match &self.layer.kind {
+            Kind::Batch { mean, var } => Some([(Operand::Mean, mean), (Operand::Var, var)]),
+            _ => None,
+        };
+        let affine = [(Operand::Scale, &self.layer.scale), (Operand::Bias, &self.layer.bias)];
+        affine.into_iter().chain(given.into_iter().flatten())
+    }
+
+    /// How a parameter's index grows with the sample: 0 unless each sample has its own.
+    pub fn sample_stride(&self, param: &Param) -> usize {
+        let channels = self.geometry.size.channels();
+        match param {
+            Param::Values(values) if values.len() != channels => channels,
+            Param::BufferPerSample(_) => channels,
+            _ => 0,
+        }
+    }
+
+    pub fn param_len(&self, param: &Param) -> usize {
+        let size = self.geometry.size;
+        size.channels() * if self.sample_stride(param) == 0 { 1 } else { size.samples }
+    }
+
+    /// Fails unless exactly the operands that the pass needs were given.
+    pub fn check_given<T>(&self, given: &OperandMap<T>) -> Result<()> {
+        if let Some((operand, _)) = self.needs.iter().find(|need| given.get(need.0).is_none()) {
+            return Err(Error::Missing(operand));
+        }
+        match given.iter().find(|(operand, _)| !self.uses(*operand)) {
+            Some((operand, _)) => Err(Error::Unused(operand)),
+            None => Ok(()),
+        }
+    }
+
+    fn check_params(&self) -> Result<()> {
+        let size = self.geometry.size;
+        for (operand, param) in self.params() {
+            let may_vary = matches!(operand, Operand::Scale | Operand::Bias);
+            match param {
+                Param::Values(values) => {
+                    let (expected, actual) = (size.channels(), values.len());
+                    if actual != expected && !(may_vary && actual == size.samples * expected) {
+                        return Err(Error::Length { operand, expected, actual });
+                    }
+                }
+                Param::BufferPerSample(_) if !may_vary => {
+                    return Err(Error::Unsupported { operand, reason: "cannot differ by sample" });
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn check_pass(&self) -> Result<()> {
+        let unsupported = |operand, reason| Err(Error::Unsupported { operand, reason });
+        let training = matches!(self.layer.kind, Kind::BatchTraining);
+        let wanted = self.gradients();
+        let is_scalar = |param: &Param| matches!(param, Param::Scalar(_));
+        if self.frozen() && !(self.pass == Pass::Forward || self.is_backward()) {
+            unsupported(Operand::Statistics, "are parameters in batch norm for inference")
+        } else if self.layer.running.is_some() && !training {
+            unsupported(Operand::RunningMean, "belongs to batch norm in training only")
+        } else if wanted.residual && !self.layer.residual {
+            unsupported(Operand::GradResidual, "needs a layer with a residual")
+        } else if wanted.scale && is_scalar(&self.layer.scale) {
+            unsupported(Operand::GradScale, "needs a scale for each channel")
+        } else if wanted.bias && is_scalar(&self.layer.bias) {
+            unsupported(Operand::GradBias, "needs a bias for each channel")
+        } else if training
+            && self.geometry.set_len() == 1
+            && !matches!(self.pass, Pass::Statistics | Pass::Normalize)
+        {
+            Err(Error::OneValuePerChannel)
+        } else if u32::try_from(self.geometry.set_len()).is_err()
+            && (!self.frozen() || self.padding.is_some())
+        {
+            Err(Error::TooLarge(TOO_MANY_IN_SET))
+        } else if self.geometry.sets() > isize::MAX as usize / size_of::<Moments>() {
+            Err(Error::TooLarge("the size of the statistics overflows"))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Where nothing tells samples apart they become more rows, which gives kernels longer columns.
+    fn fold_samples(&mut self) {
+        let alike =
+            self.padding.is_none() && self.params().all(|(_, p)| self.sample_stride(p) == 0);
+        if alike && self.geometry.scope != Scope::Sample {
+            let size = &mut self.geometry.size;
+            (size.samples, size.outer) = (1, size.samples * size.outer);
+        }
+    }
+
+    fn list_needs(&mut self, input: &View, output: &View) {
+        use Access::{Read, Update, Write};
+        let mut needs = OperandMap::default();
+        let mut need = |needed: bool, operand, view: &View, element_size, access| {
+            if needed {
+                needs.insert(operand, Need { view: view.clone(), element_size, access });
+            }
+        };
+        let (backward, wanted) = (self.is_backward(), self.gradients());
+        let applies = self.pass != Pass::Statistics;
+        let size = self.dtype.size();
+        need(true, Operand::Input, input, size, Read);
+        need(applies && self.layer.residual, Operand::Residual, output, size, Read);
+        need(applies && !backward, Operand::Output, output, size, Write);
+        need(backward, Operand::GradOutput, output, size, Read);
+        need(wanted.input, Operand::GradInput, input, size, Write);
+        need(wanted.residual, Operand::GradResidual, output, size, Write);
+
+        let like = |param| View::dense(self.param_len(param));
+        for (operand, param) in self.params() {
+            if let Param::Buffer(dtype) | Param::BufferPerSample(dtype) = param {
+                need(applies, operand, &like(param), dtype.size(), Read);
+            }
+        }
+        need(wanted.scale, Operand::GradScale, &like(&self.layer.scale), 4, Write);
+        need(wanted.bias, Operand::GradBias, &like(&self.layer.bias), 4, Write);
+        let in_buffer = matches!(self.layer.lengths, Some(Lengths::Buffer));
+        need(in_buffer, Operand::Lengths, &View::dense(self.geometry.size.samples), 4, Read);
+
+        let sets = View::dense(self.geometry.sets());
+        let exchanged = !self.frozen() && self.pass != Pass::Forward;
+        let access = if self.computes_moments() { Write } else { Read };
+        need(exchanged, Operand::Statistics, &sets, size_of::<Moments>(), access);
+        need(self.running().is_some(), Operand::RunningMean, &sets, 4, Update);
+        need(self.running().is_some(), Operand::RunningVar, &sets, 4, Update);
+        self.needs = needs;
+    }
+}
+
+fn check_numbers(layer: &Layer) -> Result<()> {
+    if !(layer.eps.is_finite() && layer.eps >= 0.0) {
+        return Err(Error::Epsilon(layer.eps));
+    }
+    if let Some(running) = layer.running.filter(|running| !(0.0..=1.0).contains(&running.weight)) {
+        return Err(Error::Momentum(running.weight));
+    }
+    match layer.activation {
+        Activation::LeakyRelu(slope) if !slope.is_finite() => {
+            Err(Error::Activation("the slope must be finite"))
+        }
+        Activation::Clamp(low, high) if low.is_nan() || high.is_nan() || low > high => {
+            Err(Error::Activation("the lower bound must not be above the upper"))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn geometry(layer: &Layer, tensor: &TensorDesc) -> Result<Geometry> {
+    let (shape, rank) = (&tensor.shape[..], tensor.shape.len());
+    let product = |axes: &[usize]| axes.iter().product();
+    if let Kind::Trailing { axis, .. } = layer.kind {
+        let first = if axis < 0 { rank.checked_add_signed(axis) } else { Some(axis as usize) };
+        let first = first.filter(|&first| first < rank).ok_or(Error::Axis { axis, rank })?;
+        let (leading, normalized) = shape.split_at(first);
+        let (samples, outer) = leading.split_at(first.min(1));
+        let (samples, outer, group) = (product(samples), product(outer), product(normalized));
+        let size = Axes { samples, outer, groups: 1, group, inner: 1 };
+        return Ok(Geometry { size, scope: Scope::Row });
+    }
+    if rank < 2 {
+        return Err(Error::Rank { rank, least: 2 });
+    }
+    let (channels, plane) = match tensor.layout {
+        Layout::Nchw => (shape[1], product(&shape[2..])),
+        Layout::Nhwc => (shape[rank - 1], product(&shape[1..rank - 1])),
+    };
+    // With one channel the layouts are the same, and planes are contiguous.
+    let channels_last = tensor.layout == Layout::Nhwc && channels > 1;
+    let (outer, inner) = if channels_last { (plane, 1) } else { (1, plane) };
+    let (groups, group, scope) = match layer.kind {
+        Kind::Group(groups)
+            if !(1..=channels.max(1)).contains(&groups) || channels % groups != 0 =>
+        {
+            return Err(Error::Groups { groups, channels });
+        }
+        Kind::Group(groups) => (groups, channels / groups, Scope::Sample),
+        Kind::Instance => (channels, 1, Scope::Sample),
+        _ => (channels, 1, Scope::Batch),
+    };
+    Ok(Geometry { size: Axes { samples: shape[0], outer, groups, group, inner }, scope })
+}
+
+fn padding(layer: &Layer, tensor: &TensorDesc, size: Axes) -> Result<Option<Padding>> {
+    let Some(lengths) = &layer.lengths else { return Ok(None) };
+    let operand = Operand::Lengths;
+    if tensor.shape.len() < 3 || matches!(layer.kind, Kind::Trailing { .. }) {
+        return Err(Error::Unsupported {
+            operand,
+            reason: "need a spatial axis, and there is none",
+        });
+    }
+    let positions = tensor.shape[if tensor.layout == Layout::Nchw { 2 } else { 1 }];
+    if let Lengths::Values(values) = lengths {
+        if values.len() != size.samples {
+            return Err(Error::Length { operand, expected: size.samples, actual: values.len() });
+        }
+        if let Some(sample) = values.iter().position(|&length| length as usize > positions) {
+            return Err(Error::LengthPastAxis { sample, length: values[sample], positions });
+        }
+    }
+    let positions = size.outer * size.inner / positions.max(1);
+    Ok(Some(Padding { positions, along_outer: size.outer > 1 }))
+}
