@@ -3,7 +3,7 @@
 use fearless_simd::prelude::*;
 use fearless_simd::u32x16;
 
-use super::vector::Vector;
+use super::vector::{LANES, Vector};
 use crate::Activation;
 
 /// The tanh form of GELU is `z * sigmoid(z * (LINEAR + CUBIC * z²))`.
@@ -58,7 +58,7 @@ fn between<S: Simd>(z: Vector<S>, low: f32, high: f32) -> Vector<S> {
 }
 
 #[inline(always)]
-pub(super) fn activate<S: Simd>(activation: Activation, z: Vector<S>) -> Vector<S> {
+fn activate<S: Simd>(activation: Activation, z: Vector<S>) -> Vector<S> {
     match activation {
         Activation::Identity => z,
         Activation::Relu => z.simd_lt(0.0).select(Vector::splat(z.simd, 0.0), z),
@@ -71,7 +71,7 @@ pub(super) fn activate<S: Simd>(activation: Activation, z: Vector<S>) -> Vector<
 }
 
 #[inline(always)]
-pub(super) fn slope<S: Simd>(activation: Activation, z: Vector<S>) -> Vector<S> {
+fn slope<S: Simd>(activation: Activation, z: Vector<S>) -> Vector<S> {
     let (zero, one) = (Vector::splat(z.simd, 0.0), Vector::splat(z.simd, 1.0));
     match activation {
         Activation::Identity => one,
@@ -93,4 +93,27 @@ pub(super) fn slope<S: Simd>(activation: Activation, z: Vector<S>) -> Vector<S> 
             s * (z * (one - s)).mul_add((z * z).mul_add(3.0 * CUBIC, LINEAR), 1.0)
         }
     }
+}
+
+/// Replaces each value by its activation or by the activation's slope.
+///
+/// Working on a small block keeps this code out of every kernel that needs it, which would multiply
+/// the time that the crate takes to compile.
+#[inline(never)]
+pub(super) fn activate_block<S: Simd>(
+    simd: S,
+    activation: Activation,
+    slopes: bool,
+    block: &mut [[f32; LANES]],
+) {
+    simd.vectorize(
+        #[inline(always)]
+        || {
+            for values in block {
+                let z = Vector::load_array(simd, *values);
+                if slopes { slope(activation, z) } else { activate(activation, z) }
+                    .store_array(values);
+            }
+        },
+    );
 }

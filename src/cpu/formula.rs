@@ -4,13 +4,13 @@ use std::ops::Range;
 
 use fearless_simd::prelude::*;
 
-use super::activation::{activate, slope};
+use super::activation::activate_block;
 use super::moments::fold_tile;
 use super::segments::{
     Affine, Channels, Pattern, Segment, Statistics, Tile, for_segments, tile_len,
 };
 use super::tree::Stretch;
-use super::vector::{Coefficient, Place, Vector, for_places, map_places};
+use super::vector::{Coefficient, LANES, Place, Vector};
 use crate::geometry::Piece;
 use crate::problem::Problem;
 use crate::{Activation, Element};
@@ -84,26 +84,66 @@ impl<T: Element, A: Coefficient, B: Coefficient> Span<'_, T, A, B> {
         )
     }
 
+    /// Fills a block with the activations of some places, or with their slopes.
     #[inline(always)]
-    fn before_activation<S: Simd>(&self, place: Place, normalized: Vector<S>) -> Vector<S> {
-        let z = self.scaled(place, normalized);
-        if self.sources.residual.is_empty() {
-            z
-        } else {
-            z + place.load(z.simd, self.sources.residual)
+    fn activate<S: Simd>(
+        &self,
+        simd: S,
+        input: &[T],
+        places: Range<usize>,
+        slopes: bool,
+        block: &mut Block,
+    ) {
+        let block = &mut block[..places.len()];
+        for (index, values) in places.zip(block.iter_mut()) {
+            let place = Place::nth(index, input.len());
+            let mut z = self.scaled(place, self.normalized(simd, place, input));
+            if !self.sources.residual.is_empty() {
+                z += place.load(simd, self.sources.residual);
+            }
+            z.store_array(values);
         }
+        activate_block(simd, self.activation, slopes, block);
     }
 
-    /// The gradient before the activation, and the normalized input.
+    /// Visits each place with its gradient before the activation, and its normalized input.
     #[inline(always)]
-    fn gradient_terms<S: Simd>(&self, simd: S, place: Place) -> (Vector<S>, Vector<S>) {
-        let normalized = self.normalized(simd, place, self.sources.input);
-        let mut gradient = place.load(simd, self.sources.gradient);
-        if self.activation != Activation::Identity {
-            gradient *= slope(self.activation, self.before_activation(place, normalized));
+    fn for_gradients<S: Simd>(
+        &self,
+        simd: S,
+        block: &mut Block,
+        mut visit: impl FnMut(Place, Vector<S>, Vector<S>),
+    ) {
+        let Sources { input, gradient, .. } = self.sources;
+        let has_slope = self.activation != Activation::Identity;
+        for places in blocks(input.len()) {
+            if has_slope {
+                self.activate(simd, input, places.clone(), true, block);
+            }
+            for (index, slope) in places.zip(block.iter()) {
+                let place = Place::nth(index, input.len());
+                let mut gradient = place.load(simd, gradient);
+                if has_slope {
+                    gradient *= Vector::load_array(simd, *slope);
+                }
+                visit(place, gradient, self.normalized(simd, place, input));
+            }
         }
-        (gradient, normalized)
     }
+}
+
+type Block = [[f32; LANES]; BLOCK];
+const BLOCK: usize = 16;
+const EMPTY_BLOCK: Block = [[0.0; LANES]; BLOCK];
+
+/// A span's places, a block at a time. The short block comes first, so that the two places that
+/// overlap are read together before either is written.
+#[inline(always)]
+fn blocks(len: usize) -> impl Iterator<Item = Range<usize>> {
+    let places = len.div_ceil(LANES);
+    (0..places.div_ceil(BLOCK))
+        .rev()
+        .map(move |later| places.saturating_sub((later + 1) * BLOCK)..places - later * BLOCK)
 }
 
 /// One of the three things done with a span. Each is compiled for each pattern of coefficients.
@@ -174,8 +214,8 @@ fn walk<S: Simd, T: Element>(simd: S, context: Context<'_, T>, visitor: &mut imp
     );
 }
 
-/// Writes the output. `PLAIN` leaves out the checks for a residual and an activation.
-struct Forward<'a, T, const PLAIN: bool>(Results<'a, T>);
+/// Writes the output. A `PLAIN` layer has no residual and no activation, and needs no block.
+struct Forward<'a, T, const PLAIN: bool>(Results<'a, T>, Block);
 
 impl<T: Element, const PLAIN: bool> Visitor<T> for Forward<'_, T, PLAIN> {
     #[inline(always)]
@@ -185,23 +225,37 @@ impl<T: Element, const PLAIN: bool> Visitor<T> for Forward<'_, T, PLAIN> {
         span: Span<'_, T, A, B>,
         range: Range<usize>,
     ) {
-        let mut output = &mut self.0.first[range];
-        map_places(
-            output.len(),
-            &mut output,
-            #[inline(always)]
-            |output, place| {
-                let input = if span.sources.input.is_empty() { output } else { span.sources.input };
-                let normalized = span.normalized(simd, place, input);
-                if PLAIN {
-                    span.scaled(place, normalized)
-                } else {
-                    activate(span.activation, span.before_activation(place, normalized))
-                }
-            },
-            #[inline(always)]
-            |output, place, value| place.store(value, output),
-        );
+        let (len, output) = (range.len(), &mut self.0.first[range]);
+        let (input, in_place) = (span.sources.input, span.sources.input.is_empty());
+        if PLAIN {
+            // The last place is read first, since the one before overwrites part of it.
+            let last = Place::nth((len - 1) / LANES, len);
+            let last_value = span
+                .scaled(last, span.normalized(simd, last, if in_place { output } else { input }));
+            for index in 0..(len - 1) / LANES {
+                let place = Place::whole(index);
+                place.store(
+                    span.scaled(
+                        place,
+                        span.normalized(simd, place, if in_place { output } else { input }),
+                    ),
+                    output,
+                );
+            }
+            return last.store(last_value, output);
+        }
+        for places in blocks(len) {
+            span.activate(
+                simd,
+                if in_place { output } else { input },
+                places.clone(),
+                false,
+                &mut self.1,
+            );
+            for (index, values) in places.zip(&self.1) {
+                Place::nth(index, len).store(Vector::load_array(simd, *values), output);
+            }
+        }
     }
 
     #[inline(always)]
@@ -225,6 +279,7 @@ impl<T: Element> Results<'_, T> {
 struct Backward<'a, T> {
     results: Results<'a, T>,
     frozen: bool,
+    block: Block,
 }
 
 impl<T: Element> Visitor<T> for Backward<'_, T> {
@@ -238,11 +293,11 @@ impl<T: Element> Visitor<T> for Backward<'_, T> {
         let (results, frozen) = (self.results.part(&range), self.frozen);
         let Statistics { rstd, mean_gradient, mean_projection, .. } = span.statistics;
         // No result is an input here, so lanes that repeat are simply written twice.
-        for_places(
-            range.len(),
+        span.for_gradients(
+            simd,
+            &mut self.block,
             #[inline(always)]
-            |place| {
-                let (gradient, normalized) = span.gradient_terms(simd, place);
+            |place, gradient, normalized| {
                 let mut scaled = gradient * span.affine.scale.at(simd, place);
                 if !frozen {
                     scaled -= normalized
@@ -270,7 +325,7 @@ pub(super) fn write_output<S: Simd, T: Element, const PLAIN: bool>(
     context: Context<'_, T>,
     results: Results<'_, T>,
 ) {
-    walk(simd, context, &mut Forward::<T, PLAIN>(results));
+    walk(simd, context, &mut Forward::<T, PLAIN>(results, EMPTY_BLOCK));
 }
 
 #[inline(always)]
@@ -279,7 +334,11 @@ pub(super) fn write_gradients<S: Simd, T: Element>(
     context: Context<'_, T>,
     results: Results<'_, T>,
 ) {
-    walk(simd, context, &mut Backward { results, frozen: context.problem.frozen() });
+    walk(
+        simd,
+        context,
+        &mut Backward { results, frozen: context.problem.frozen(), block: EMPTY_BLOCK },
+    );
 }
 
 /// The sum of a gradient, and of that gradient times the normalized input.
@@ -308,6 +367,7 @@ struct Summing<'a, T> {
     along: Sums,
     /// For each lane, of the unscaled gradient. Empty if it is not needed.
     lanes: [Vec<f32>; 2],
+    block: Block,
 }
 
 impl<T: Element> Visitor<T> for Summing<'_, T> {
@@ -316,27 +376,26 @@ impl<T: Element> Visitor<T> for Summing<'_, T> {
         &mut self,
         simd: S,
         span: Span<'_, T, A, B>,
-        range: Range<usize>,
+        _: Range<usize>,
     ) {
         let pattern = Pattern::of(self.context.piece.whole);
         let mut along = [Vector::splat(simd, 0.0); 2];
         let [plain, projected] = &mut self.lanes;
-        for_places(
-            range.len(),
+        span.for_gradients(
+            simd,
+            &mut self.block,
             #[inline(always)]
-            |place| {
-                let (mut gradient, normalized) = span.gradient_terms(simd, place);
+            |place, gradient, normalized| {
+                let mut terms = [place.fresh(gradient), place.fresh(gradient * normalized)];
                 if !plain.is_empty() {
-                    place.add_to(place.fresh(gradient), plain);
-                    place.add_to(place.fresh(gradient * normalized), projected);
+                    place.add_to(terms[0], plain);
+                    place.add_to(terms[1], projected);
                 }
                 if pattern == Pattern::Rows {
-                    gradient *= span.affine.scale.at(simd, place);
+                    let scale = span.affine.scale.at(simd, place);
+                    terms = [terms[0] * scale, terms[1] * scale];
                 }
-                along = [
-                    along[0] + place.fresh(gradient),
-                    along[1] + place.fresh(gradient * normalized),
-                ];
+                along = [along[0] + terms[0], along[1] + terms[1]];
             },
         );
         if pattern != Pattern::Columns {
@@ -420,8 +479,13 @@ pub(super) fn piece_gradient_sums<S: Simd, T: Element>(
         sets: Stretch::zeroed(piece.sets()),
         parameters: Stretch::zeroed(first..first + parameters),
     };
-    let mut summing =
-        Summing { context, sums, along: [0.0; 2], lanes: [vec![0.0; lanes], vec![0.0; lanes]] };
+    let mut summing = Summing {
+        context,
+        sums,
+        along: [0.0; 2],
+        lanes: [vec![0.0; lanes], vec![0.0; lanes]],
+        block: EMPTY_BLOCK,
+    };
     walk(simd, context, &mut summing);
     summing.sums
 }

@@ -13,6 +13,7 @@ use fearless_simd::Level;
 use self::formula::{Results, Sources, Sums};
 use self::stages::{Stages, Unwritten};
 use self::tree::Stretch;
+use self::vector::dispatch;
 use crate::pass::OperandMap;
 use crate::problem::{Access, Problem};
 use crate::slices::{HostArray, new_output};
@@ -59,7 +60,6 @@ impl CpuNorm {
         let levels = [
             best.as_avx512().map(Level::Avx512),
             best.as_avx2().map(Level::Avx2),
-            best.as_sse4_2().map(Level::Sse4_2),
             best.as_sse2().map(Level::Sse2),
         ];
         #[cfg(not(target_arch = "x86_64"))]
@@ -69,7 +69,8 @@ impl CpuNorm {
 
     /// The instruction set in use, such as `Avx2` or `Neon`.
     pub fn instruction_set(&self) -> String {
-        format!("{:?}", self.level).split('(').next().unwrap_or_default().into()
+        let name = dispatch!(self.level, simd => std::any::type_name_of_val(&simd));
+        name.rsplit("::").next().unwrap_or(name).into()
     }
 
     /// Normalizes a tensor, and returns the result.

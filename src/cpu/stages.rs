@@ -6,12 +6,13 @@
 
 use std::ops::Range;
 
-use fearless_simd::{Level, dispatch};
+use fearless_simd::Level;
 
 use super::formula::{self, Context, GradientSums, Results, Sources, Sums, add_sums};
 use super::moments::piece_moments;
 use super::segments::{Affine, Channels, Pattern, Statistics};
 use super::tree::{Stretch, Tree};
+use super::vector::dispatch;
 use crate::geometry::{Cut, Piece};
 use crate::layer::Kind;
 use crate::problem::Problem;

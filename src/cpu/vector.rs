@@ -13,77 +13,96 @@ pub(super) const LANES: usize = 16;
 
 pub(super) type Vector<S> = f32x16<S>;
 
+/// Like `fearless_simd::dispatch!`, without a copy of every kernel for SSE4.2, which gains nothing.
+macro_rules! dispatch {
+    ($level:expr, $simd:ident => $kernel:expr) => {
+        'dispatch: {
+            #[cfg(target_arch = "x86_64")]
+            {
+                dispatch!(@try 'dispatch, $level.as_avx512(), $simd => $kernel);
+                dispatch!(@try 'dispatch, $level.as_avx2(), $simd => $kernel);
+                let $simd = $level.as_sse2().expect("SSE2 is part of x86-64");
+                $kernel
+            }
+            #[cfg(not(target_arch = "x86_64"))]
+            break 'dispatch fearless_simd::dispatch!($level, $simd => $kernel);
+        }
+    };
+    (@try $label:lifetime, $token:expr, $simd:ident => $kernel:expr) => {
+        if let Some($simd) = $token {
+            break $label fearless_simd::Simd::vectorize($simd, #[inline(always)] || $kernel);
+        }
+    };
+}
+pub(super) use dispatch;
+
 /// One vector's worth of a span.
+///
+/// A span's last place overlaps the one before, which is far cheaper than a partial vector. Only a
+/// span shorter than a vector has lanes that do not exist.
 #[derive(Clone, Copy)]
 pub(super) struct Place {
     at: usize,
-    /// Lanes at the start that an earlier place already covered.
-    repeated: usize,
-    /// Lanes that exist. Fewer than all only if the whole span is shorter than a vector.
-    len: usize,
+    /// The lanes that exist and that no earlier place covered.
+    fresh: (usize, usize),
 }
 
-/// Covers a span with places, and passes what `compute` makes of each to `commit`.
-///
-/// The last place overlaps the one before, which is far cheaper than a partial vector. It is
-/// computed first, so that working in place never reads a result.
-#[inline(always)]
-pub(super) fn map_places<C, R>(
-    len: usize,
-    context: &mut C,
-    mut compute: impl FnMut(&mut C, Place) -> R,
-    mut commit: impl FnMut(&mut C, Place, R),
-) {
-    if len < LANES {
-        let short = Place { at: 0, repeated: 0, len };
-        let result = compute(context, short);
-        return commit(context, short, result);
-    }
-    let last = Place { at: len - LANES, repeated: len.wrapping_neg() % LANES, len: LANES };
-    let last_result = compute(context, last);
-    for index in 0..(len - 1) / LANES {
-        let place = Place { at: index * LANES, repeated: 0, len: LANES };
-        let result = compute(context, place);
-        commit(context, place, result);
-    }
-    commit(context, last, last_result);
-}
-
-/// Covers a span with places, for sums. `visit` must pass what it adds through [`Place::fresh`].
+/// Covers a span with places. Whole ones get code of their own, free of masks.
 #[inline(always)]
 pub(super) fn for_places(len: usize, mut visit: impl FnMut(Place)) {
     for index in 0..len / LANES {
-        visit(Place { at: index * LANES, repeated: 0, len: LANES });
+        visit(Place::whole(index));
     }
-    if len < LANES {
-        visit(Place { at: 0, repeated: 0, len });
-    } else if !len.is_multiple_of(LANES) {
-        visit(Place { at: len - LANES, repeated: LANES - len % LANES, len: LANES });
+    if !len.is_multiple_of(LANES) {
+        visit(Place::nth(len / LANES, len));
     }
 }
 
 impl Place {
     #[inline(always)]
+    pub fn whole(index: usize) -> Self {
+        Self { at: index * LANES, fresh: (0, LANES) }
+    }
+
+    #[inline(always)]
+    pub fn nth(index: usize, span_len: usize) -> Self {
+        let at = (index * LANES).min(span_len.saturating_sub(LANES));
+        Self { at, fresh: (index * LANES - at, span_len.min(LANES)) }
+    }
+
+    #[inline(always)]
     pub fn load<S: Simd, T: Element>(self, simd: S, span: &[T]) -> Vector<S> {
-        match span[self.at..].first_chunk() {
-            Some(whole) if self.len == LANES => widen(simd, whole),
-            _ => widen(simd, &padded(&span[self.at..][..self.len])),
-        }
+        let short;
+        let values = match span.get(self.at..self.at + LANES) {
+            Some(whole) => whole,
+            None => {
+                short = padded(span);
+                &short
+            }
+        };
+        widen(simd, values)
     }
 
     #[inline(always)]
     pub fn store<S: Simd, T: Element>(self, value: Vector<S>, span: &mut [T]) {
-        span[self.at..][..self.len].copy_from_slice(&narrow(value)[..self.len]);
+        let values = narrow(value);
+        match span.get_mut(self.at..self.at + LANES) {
+            Some(whole) => whole.copy_from_slice(&values),
+            None => store_short(span, values),
+        }
     }
 
     /// Zeroes the lanes that are repeated or do not exist.
     #[inline(always)]
     pub fn fresh<S: Simd>(self, value: Vector<S>) -> Vector<S> {
-        if self.repeated == 0 && self.len == LANES {
+        const LANE: [f32; LANES] =
+            [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
+        if self.fresh == (0, LANES) {
             return value;
         }
-        let lane = Vector::from_fn(value.simd, |lane| lane as f32);
-        let is_fresh = lane.simd_ge(self.repeated as f32) & lane.simd_lt(self.len as f32);
+        let lane = Vector::load_array(value.simd, LANE);
+        let is_fresh = lane.simd_ge(f32::from(self.fresh.0 as u8))
+            & lane.simd_lt(f32::from(self.fresh.1 as u8));
         is_fresh.select(value, Vector::splat(value.simd, 0.0))
     }
 
@@ -94,9 +113,18 @@ impl Place {
     }
 }
 
-#[inline(always)]
-fn padded<T: Element>(values: &[T]) -> [T; LANES] {
-    std::array::from_fn(|lane| values.get(lane).copied().unwrap_or_else(T::zeroed))
+#[cold]
+#[inline(never)]
+fn padded<T: Element>(short: &[T]) -> [T; LANES] {
+    let mut values = [T::zeroed(); LANES];
+    values[..short.len()].copy_from_slice(short);
+    values
+}
+
+#[cold]
+#[inline(never)]
+fn store_short<T: Element>(short: &mut [T], values: [T; LANES]) {
+    short.copy_from_slice(&values[..short.len()]);
 }
 
 /// A coefficient along a span: one number, or one for each element.
@@ -119,7 +147,7 @@ impl Coefficient for &[f32] {
 }
 
 #[inline(always)]
-fn widen<S: Simd, T: Element>(simd: S, values: &[T; LANES]) -> Vector<S> {
+fn widen<S: Simd, T: Element>(simd: S, values: &[T]) -> Vector<S> {
     match T::DTYPE {
         DType::F32 => Vector::from_slice(simd, bytemuck::cast_slice(values)),
         DType::BF16 => {
