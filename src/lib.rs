@@ -1,4 +1,26 @@
-#![doc = include_str!("../README.md")]
+//! Instance, batch, group, layer and RMS normalization, forward and backward, on any GPU that wgpu
+//! reaches and on the CPU.
+//!
+//! ```
+//! use gpunorm::{DType, GpuNorm, Layer, TensorDesc};
+//!
+//! let gpu = GpuNorm::new()?;
+//! let tensor = TensorDesc::nchw(DType::F32, [1, 2, 2]);
+//! let layer = Layer::instance().scale([1.0, 2.0]).eps(0.0);
+//! let y = gpu.normalize_blocking(&layer, &tensor, &[1.0f32, 3.0, 10.0, 30.0])?;
+//! assert!(y.iter().zip([-1.0, 1.0, -2.0, 2.0]).all(|(y, expected)| (y - expected).abs() < 1e-5));
+//! # Ok::<(), gpunorm::Error>(())
+//! ```
+//!
+//! - A [`Layer`], a [`TensorDesc`] and a [`Pass`] describe the work.
+//! - [`GpuNorm::normalize`] and [`GpuNorm::run`] do it on host [`Slices`].
+//! - [`GpuNorm::plan`], [`GpuNorm::bind`] and [`Bound::record`] put it into your own command
+//!   encoder, on your own [`Buffers`].
+//! - With the default feature `cpu`, `CpuNorm` does it with SIMD, and `AutoNorm` picks for you.
+//!
+//! The manual is in the crate's `docs` folder. The design follows the Arm Compute Library,
+//! torch-xpu-ops and rten.
+
 #![forbid(unsafe_code)]
 #![warn(missing_docs, clippy::missing_errors_doc)]
 
@@ -32,3 +54,8 @@ pub use slices::Slices;
 pub use tensor::{Layout, TensorDesc};
 #[cfg(feature = "cpu")]
 pub use {auto::AutoNorm, cpu::CpuNorm};
+
+/// Runs the examples in the manual.
+#[cfg(doctest)]
+#[doc = concat!(include_str!("../README.md"), include_str!("../docs/embedding.md"))]
+struct Manual;

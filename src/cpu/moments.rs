@@ -1,7 +1,7 @@
 //! Reduces a piece to the moments of its sets.
 //!
 //! One pass sums the distances from a guess at the mean, and their squares. That is accurate if
-//! the guess is within about two standard deviations. The sums themselves show when it was not,
+//! the guess is within a standard deviation. The sums themselves show when it was not,
 //! and then the block, still in the cache, is summed again around its true mean.
 
 use fearless_simd::prelude::*;
@@ -13,12 +13,14 @@ use crate::problem::Problem;
 use crate::{Element, Moments};
 
 /// Elements between two checks of the guess. Short sums also keep rounding errors small.
-const BLOCK: usize = 4096;
+const BLOCK: usize = 2048;
+/// Rows of a tile that are summed in registers, which saves stores and rounding errors.
+const ROWS: usize = 8;
 
-/// Whether subtracting the mean's share would cancel more than two bits of the sum of squares.
+/// Whether subtracting the mean's share would cancel more than one bit of the sum of squares.
 #[inline(always)]
 fn cancels(sum: f32, squares: f32, count: f32) -> bool {
-    sum * (sum / count) > 0.75 * squares
+    sum * (sum / count) > 0.5 * squares
 }
 
 #[inline(always)]
@@ -124,7 +126,7 @@ impl Columns {
         self.centres.extend(values[..channels].iter().map(|&value| value.into()));
         self.centres.resize(tile, 0.0);
         // A few rows give the first guess.
-        let first_rows = &values[..values.len().min(tile.max(8 * channels))];
+        let first_rows = &values[..values.len().min(tile.max(16 * channels))];
         for (attempt, rows) in [first_rows, values, values].into_iter().enumerate() {
             if attempt > 0 {
                 let count =
@@ -164,17 +166,25 @@ impl Columns {
             sums.clear();
             sums.resize(tile, 0.0);
         }
-        for row in values.chunks(tile) {
-            let len = row.len();
+        let (whole_rows, last_row) = values.split_at(values.len() / tile * tile);
+        for rows in whole_rows.chunks(ROWS * tile).chain([last_row]) {
+            let len = rows.len().min(tile);
             let (centres, sums, squares) =
                 (&self.centres[..len], &mut self.sums[..len], &mut self.squares[..len]);
             for_places(
                 len,
                 #[inline(always)]
                 |place| {
-                    let distance = place.fresh(place.load(simd, row) - place.load(simd, centres));
-                    place.add_to(distance, sums);
-                    place.store(distance.mul_add(distance, place.load(simd, squares)), squares);
+                    let centre = place.load(simd, centres);
+                    let [mut sum, mut square] = [Vector::splat(simd, 0.0); 2];
+                    let mut rest = rows;
+                    while let Some((row, later)) = rest.split_at_checked(len) {
+                        let distance = place.load(simd, row) - centre;
+                        (sum, square, rest) =
+                            (sum + distance, distance.mul_add(distance, square), later);
+                    }
+                    place.add_to(place.fresh(sum), sums);
+                    place.add_to(place.fresh(square), squares);
                 },
             );
         }

@@ -30,8 +30,22 @@ impl Mapping {
 }
 
 impl GpuNorm {
-    /// Runs `work` inside error scopes. They belong to this thread, so they close before any await.
+    /// Runs `work`, and returns any error that the device reports for it.
     pub(crate) async fn scoped<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let (result, fault) = self.watch(work).await;
+        let Some(fault) = fault else { return result };
+        self.shared.pipelines.clear();
+        if matches!(fault, wgpu::Error::OutOfMemory { .. }) {
+            return Err(Error::OutOfMemory);
+        }
+        // On a lost device, whatever is made is invalid, and using it is a validation error.
+        let probe =
+            || self.filled_buffer("gpunorm probe", wgpu::BufferUsages::COPY_SRC, 16, &[0; 16]);
+        Err(self.watch(probe).await.0.err().unwrap_or_else(|| Error::Device(fault.to_string())))
+    }
+
+    /// Error scopes belong to a thread, so they close before the first await.
+    async fn watch<T>(&self, work: impl FnOnce() -> T) -> (T, Option<wgpu::Error>) {
         use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
         let (result, faults) = {
             let [validation, internal, memory] = [Validation, Internal, OutOfMemory]
@@ -39,16 +53,11 @@ impl GpuNorm {
             // What a failed allocation causes later is less telling, so memory comes first.
             (work(), [memory.pop(), internal.pop(), validation.pop()])
         };
+        let mut first = None;
         for fault in faults {
-            let Some(fault) = fault.await else { continue };
-            self.shared.pipelines.clear();
-            return Err(match (fault, result) {
-                (wgpu::Error::OutOfMemory { .. }, _) => Error::OutOfMemory,
-                (_, Err(Error::DeviceLost)) => Error::DeviceLost,
-                (fault, _) => Error::Device(fault.to_string()),
-            });
+            first = first.or(fault.await);
         }
-        result
+        (result, first)
     }
 
     /// [`scoped`](Self::scoped) for calls that are not async. A browser reports errors only later,

@@ -269,7 +269,12 @@ fn prelude(text: &mut String, kernel: Kernel, bindings: Bindings) -> std::fmt::R
     for name in functions {
         let used = kernel.backward || !name.ends_with("column_sums");
         let slots = if used { kernel.held / units_per_call } else { 0 };
-        let calls: String = (0..slots).map(|slot| format!("{name}({slot}u); ")).collect();
+        // Word access is so much code that unrolling it takes drivers minutes.
+        let calls: String = if kernel.by_words {
+            format!("for (var slot = job.zero; slot < {slots}u; slot++) {{ {name}(slot); }} ")
+        } else {
+            (0..slots).map(|slot| format!("{name}({slot}u); ")).collect()
+        };
         writeln!(text, "fn each_{name}() {{ {calls}}}")?;
     }
     Ok(())

@@ -1,5 +1,6 @@
 //! The `bench` command.
 
+mod read_back;
 mod rig;
 mod slices;
 mod timing;

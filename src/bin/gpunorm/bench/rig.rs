@@ -9,6 +9,7 @@ use anyhow::{Result, ensure};
 use gpunorm::wgpu::{self, BufferUsages as Usages};
 use gpunorm::{Bound, Buffers, DType, GpuNorm, Pass, Plan};
 
+use super::read_back::read_buffer;
 use crate::case::{Case, Data, Kind, Outcome, from_bytes, to_bytes};
 
 /// Records one call on the given copy of the tensors.
@@ -256,22 +257,4 @@ impl<'a> Rig<'a> {
             ..Outcome::default()
         }
     }
-}
-
-/// The first `len` bytes of a buffer, once all submitted work is done.
-pub fn read_buffer(gpu: &GpuNorm, buffer: &wgpu::Buffer, len: usize) -> Vec<u8> {
-    if len == 0 {
-        return Vec::new();
-    }
-    let (sender, receiver) = std::sync::mpsc::channel();
-    wgpu::util::DownloadBuffer::read_buffer(
-        gpu.device(),
-        gpu.queue(),
-        &buffer.slice(..len.next_multiple_of(4) as u64),
-        move |bytes| {
-            drop(sender.send(bytes.map(|bytes| bytes[..len].to_vec())));
-        },
-    );
-    gpu.device().poll(wgpu::PollType::wait_indefinitely()).expect("the device should finish");
-    receiver.recv().expect("the map should finish").expect("the buffer should map")
 }

@@ -218,12 +218,15 @@ impl Case {
         let param = |affine, values: &Vec<f32>| {
             if let Affine::Scalar(value) = affine { Param::Scalar(value) } else { values.into() }
         };
-        let mut layer = self.kind.layer((&data.mean).into(), (&data.var).into());
-        layer = layer
-            .eps(self.eps)
+        let layer = self.kind.layer((&data.mean).into(), (&data.var).into());
+        self.options(layer, data)
             .scale(param(self.scale, &data.scale))
             .bias(param(self.bias, &data.bias))
-            .activation(self.activation);
+    }
+
+    /// Gives a layer all of the case's options but the scale and the bias.
+    pub fn options(&self, layer: Layer, data: &Data) -> Layer {
+        let mut layer = layer.eps(self.eps).activation(self.activation);
         if self.residual {
             layer = layer.residual();
         }

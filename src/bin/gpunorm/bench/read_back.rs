@@ -1,0 +1,21 @@
+//! Reads a buffer back.
+
+use gpunorm::{GpuNorm, wgpu};
+
+/// The first `len` bytes of a buffer, once all submitted work is done.
+pub fn read_buffer(gpu: &GpuNorm, buffer: &wgpu::Buffer, len: usize) -> Vec<u8> {
+    if len == 0 {
+        return Vec::new();
+    }
+    let (sender, receiver) = std::sync::mpsc::channel();
+    wgpu::util::DownloadBuffer::read_buffer(
+        gpu.device(),
+        gpu.queue(),
+        &buffer.slice(..len.next_multiple_of(4) as u64),
+        move |bytes| {
+            drop(sender.send(bytes.map(|bytes| bytes[..len].to_vec())));
+        },
+    );
+    gpu.device().poll(wgpu::PollType::wait_indefinitely()).expect("the device should finish");
+    receiver.recv().expect("the map should finish").expect("the buffer should map")
+}

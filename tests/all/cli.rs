@@ -1,0 +1,203 @@
+//! The command line, on files that the tests write.
+#![cfg(feature = "cli")]
+
+use std::process::{Command, Output};
+
+use safetensors::SafeTensors;
+
+struct Folder(tempfile::TempDir);
+
+impl Folder {
+    /// With `x.npy`, of shape `[1, 2, 2]`, whose planes have means 2 and 20 and spreads 1 and 10.
+    fn new() -> Self {
+        let folder = Self(tempfile::tempdir().unwrap());
+        folder.npy(
+            "x.npy",
+            "<f4",
+            false,
+            "1, 2, 2",
+            bytemuck::cast_slice(&[1f32, 3.0, 10.0, 30.0]),
+        );
+        folder
+    }
+
+    fn npy(&self, name: &str, descr: &str, fortran: bool, shape: &str, data: &[u8]) {
+        let header = format!(
+            "{{'descr': '{descr}', 'fortran_order': {}, 'shape': ({shape},), }}\n",
+            if fortran { "True" } else { "False" }
+        );
+        let bytes =
+            [b"\x93NUMPY\x01\0", &(header.len() as u16).to_le_bytes()[..], header.as_bytes(), data]
+                .concat();
+        std::fs::write(self.0.path().join(name), bytes).unwrap();
+    }
+
+    fn command(&self, words: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_gpunorm"));
+        command.args(words.split(' ')).current_dir(self.0.path());
+        command
+    }
+
+    fn succeed(&self, words: &str) -> String {
+        let Output { status, stdout, stderr } = self.command(words).output().unwrap();
+        assert!(status.success(), "{words}: {}", String::from_utf8_lossy(&stderr));
+        String::from_utf8(stdout).unwrap()
+    }
+
+    fn read(&self, name: &str) -> Vec<u8> {
+        std::fs::read(self.0.path().join(name)).unwrap()
+    }
+
+    #[track_caller]
+    fn assert_holds(&self, name: &str, expected: &[f32]) {
+        let values: Vec<f32> = bytemuck::pod_collect_to_vec(
+            SafeTensors::deserialize(&self.read("y.safetensors"))
+                .unwrap()
+                .tensor(name)
+                .unwrap()
+                .data(),
+        );
+        assert!(
+            values.len() == expected.len()
+                && values.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-5 * (1.0 + b.abs())),
+            "{name}: {values:?}"
+        );
+    }
+}
+
+#[test]
+fn run_writes_results_statistics_and_what_ran() {
+    let folder = Folder::new();
+    for (options, ran) in [
+        ("--device gpu --strategy split", "split"),
+        ("--device gpu --strategy fused --limits downlevel", "fused"),
+        ("--device cpu --in-place", "cpu"),
+    ] {
+        folder.npy(
+            "rows.npy",
+            "<f4",
+            false,
+            "1, 1, 4",
+            bytemuck::cast_slice(&[1f32, 3.0, 3.0, 1.0]),
+        );
+        folder.succeed(&format!("run instance --input rows.npy --output y.safetensors --eps 0 --scale 2 --bias -1e-1 {options}"));
+        folder.assert_holds("output", &[-2.1, 1.9, 1.9, -2.1]);
+        folder.assert_holds("mean", &[2.0]);
+        folder.assert_holds("var", &[1.0]);
+        assert_eq!(
+            SafeTensors::read_metadata(&folder.read("y.safetensors"))
+                .unwrap()
+                .1
+                .metadata()
+                .as_ref()
+                .unwrap()["strategy"],
+            ran
+        );
+    }
+}
+
+#[test]
+fn outputs_can_be_read_again_and_may_replace_the_input() {
+    let folder = Folder::new();
+    folder.succeed("run instance --input x.npy --output x.npy --eps 0 --bias 5 --device cpu");
+    folder.succeed("run layer --axis -2 --input x.npy --output y.safetensors --eps 0 --device cpu");
+    folder.assert_holds("mean", &[5.0]);
+    folder.succeed("run rms --input y.safetensors:output --output y.safetensors --eps 0 --activation relu6 --scale 7 --device cpu");
+    folder.assert_holds("output", &[0.0, 6.0, 0.0, 6.0]);
+}
+
+#[test]
+fn a_training_step_writes_running_statistics_and_gradients() {
+    let folder = Folder::new();
+    folder.npy("ones.npy", "<f8", false, "1, 2, 1", bytemuck::cast_slice(&[1f64; 2]));
+    folder.succeed("run batch --training --momentum 0.5 --input x.npy --grad-output x.npy --mean ones.npy --var ones.npy --bias ones.npy --output y.safetensors --device cpu");
+    folder.assert_holds("running_mean", &[1.5, 10.5]);
+    folder.assert_holds("running_var", &[1.5, 100.5]);
+    folder.assert_holds("grad_bias", &[4.0, 40.0]);
+}
+
+#[test]
+fn files_give_one_result_however_they_were_saved() {
+    let folder = Folder::new();
+    let forms: [(&str, bool, Vec<u8>); 4] = [
+        ("<f4", true, [1f32, 10.0, 3.0, 30.0].iter().flat_map(|x| x.to_le_bytes()).collect()),
+        (">f8", false, [1f64, 3.0, 10.0, 30.0].iter().flat_map(|x| x.to_be_bytes()).collect()),
+        (">i2", false, [-1i16, 5, 10, 30].iter().flat_map(|x| x.to_be_bytes()).collect()),
+        ("|u1", false, vec![1, 3, 10, 30]),
+    ];
+    for (descr, fortran, data) in forms {
+        folder.npy("X.NPY", descr, fortran, "1, 2, 2", &data);
+        folder.succeed("run instance --input X.NPY --output y.safetensors --eps 0 --device cpu");
+        folder.assert_holds("mean", &[2.0, 20.0]);
+        folder.assert_holds("output", &[-1.0, 1.0, -1.0, 1.0]);
+    }
+}
+
+#[test]
+fn refusals_name_the_option_and_leave_the_output_alone() {
+    let folder = Folder::new();
+    folder.npy("short.npy", "<f4", false, "1000000, 1000000", &[0; 8]);
+    folder.npy("three.npy", "<i8", false, "3", &[0; 24]);
+    folder.npy("long.npy", "|u1", false, "1", &[3]);
+    std::fs::write(folder.0.path().join("y.safetensors"), "precious").unwrap();
+    let refusals = [
+        ("instance --input short.npy", "--input short.npy: the file is cut short"),
+        ("instance --input y.safetensors:x", "not a valid .safetensors"),
+        ("instance --input three.npy", "--input: the tensor has rank 1"),
+        ("instance --input x.npy --scale three.npy", "--scale has shape [3]"),
+        ("instance --input x.npy --residual three.npy", "--residual has shape [3]"),
+        ("instance --input x.npy --lengths long.npy", "--lengths: sample 0 has length 3"),
+        ("instance --input x.npy --eps -1", "--eps"),
+        ("instance --input x.npy --groups 2", "--groups applies only"),
+        ("instance --input x.npy --layout hwc", "--layout"),
+        ("instance --input x.npy --in-place --grad-output x.npy", "--in-place"),
+        ("instance --input x.npy --device gpu", "--device: no GPU adapter"),
+        ("batch --input x.npy", "--var"),
+        ("group", "--input"),
+    ];
+    for (words, cause) in refusals {
+        let output = folder
+            .command(&format!("run {words} --output y.safetensors"))
+            .env("WGPU_ADAPTER_NAME", "no such adapter")
+            .output()
+            .unwrap();
+        let said = String::from_utf8(output.stderr).unwrap();
+        assert!(
+            matches!(output.status.code(), Some(1 | 2))
+                && said.contains(cause)
+                && !said.contains("Usage"),
+            "{words}: {said}"
+        );
+        assert_eq!(folder.read("y.safetensors"), b"precious");
+    }
+    assert_eq!(std::fs::read_dir(folder.0.path()).unwrap().count(), 5);
+}
+
+#[test]
+fn without_an_adapter_auto_picks_the_cpu() {
+    let output = Folder::new()
+        .command("devices")
+        .env("WGPU_ADAPTER_NAME", "no such adapter")
+        .output()
+        .unwrap();
+    assert!(String::from_utf8(output.stdout).unwrap().contains("auto  CPU"));
+}
+
+#[test]
+fn bench_and_check_report() {
+    let folder = Folder::new();
+    for (options, ran) in [
+        ("--device gpu --strategy split", "split"),
+        ("--device gpu --slices --strategy fused", "fused"),
+        ("--device cpu", "cpu"),
+    ] {
+        let row: serde_json::Value = serde_json::from_str(
+            &folder.succeed(&format!("bench instance --shape 2,4,64 --json --rounds 1 {options}")),
+        )
+        .unwrap();
+        assert_eq!(row["strategy"], ran);
+        assert_eq!(row["bytes_moved"], 2048 * if ran == "split" { 3 } else { 2 });
+        assert!(row["micros"].as_f64() > Some(0.0) && row["copy_micros"].as_f64() > Some(0.0));
+    }
+    assert!(folder.succeed("check --device cpu").ends_with(" passed, 0 failed\n"));
+}

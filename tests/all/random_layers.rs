@@ -1,0 +1,160 @@
+//! Random layers, options and devices against f64.
+
+use gpunorm::{AutoNorm, DType, Error, GpuNorm, Layout, Pass, Strategy};
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::strategy::Strategy as Draw;
+
+use crate::arena::{Arrangement, on_buffers};
+use crate::case::{Case, Kind, Outcome, sampler};
+use crate::draws::{any_case, any_gaps, draws};
+use crate::placement::Placements;
+use crate::support::{LAYOUTS, assert_right, gpu, outcome, retarget, with_binding};
+
+#[derive(Clone, Copy, Debug)]
+struct Device {
+    strategy: Strategy,
+    binding: u64,
+    storage_buffers: u32,
+    subgroups: bool,
+    software: bool,
+}
+
+fn any_device() -> impl Draw<Value = Device> {
+    let strategy = select(vec![Strategy::Auto, Strategy::Split, Strategy::Fused, Strategy::Fused]);
+    (
+        strategy,
+        select(vec![1 << 13, 1 << 15, 1 << 17, 1 << 27]),
+        select(vec![4, 8]),
+        any::<[bool; 2]>(),
+    )
+        .prop_map(|(strategy, binding, storage_buffers, [subgroups, software])| Device {
+            strategy,
+            binding,
+            storage_buffers,
+            subgroups,
+            software,
+        })
+}
+
+impl Device {
+    /// Bindings grow until the case's parameters fit one.
+    fn open(self, case: &Case) -> GpuNorm {
+        let gpu = retarget(&with_binding(gpu(), self.binding), |target| {
+            (target.strategy, target.software) = (self.strategy, self.software);
+            target.limits.max_storage_buffers_per_shader_stage = self.storage_buffers;
+            target.subgroups &= self.subgroups;
+        });
+        let pass = case
+            .backward
+            .filter(|wanted| wanted.input || wanted.scale || wanted.bias)
+            .map(Pass::Backward);
+        let layer = case.layer(&case.data());
+        let too_large =
+            |pass| matches!(gpu.plan(&layer, &case.tensor(), pass), Err(Error::TooLarge(_)));
+        if self.binding < 1 << 27 && pass.into_iter().chain([Pass::Forward]).any(too_large) {
+            return Self { binding: self.binding * 4, ..self }.open(case);
+        }
+        gpu
+    }
+}
+
+proptest! {
+    #![proptest_config(draws(40))]
+
+    #[test]
+    fn slices_match_f64(case in any_case(), gaps in any_gaps(), device in any_device()) {
+        let data = case.data();
+        assert_right(&case, &data, &Placements::new(&case, &gaps).on_slices(&case, &data, &AutoNorm::Gpu(device.open(&case))));
+    }
+
+    #[test]
+    fn buffers_match_f64_and_keep_their_guards(case in any_case(), gaps in any_gaps(), device in any_device(), how in any::<[bool; 4]>()) {
+        let (data, placements) = (case.data(), Placements::new(&case, &gaps));
+        let how = Arrangement { one_buffer: how[0], parameters_in_buffers: how[1], lends_scratch: how[2], gradient_in_place: how[3] && gaps[0] == gaps[1] };
+        let fill = |data: &_, blank| on_buffers(&device.open(&case), &case, &placements.tensor(&case), data, blank, how).unwrap();
+        assert_right(&case, &data, &placements.around(&case, &data, fill));
+    }
+}
+
+/// Shapes that each reach one kernel, size class or special path.
+#[test]
+fn each_path_matches_f64() {
+    use DType::{BF16, F16, F32};
+    use Kind::{Batch, BatchTraining, Group, Instance, Layer, Rms};
+    use Layout::{Nchw, Nhwc};
+    use Strategy::{Auto, Cooperative, Fused, Split};
+    let table: [(Case, Strategy, Strategy); 14] = [
+        (Case::new(Instance, F32, Nchw, &[1, 3, 32_000]), Fused, Fused),
+        (Case::new(Instance, F16, Nchw, &[3, 3, 5001]), Fused, Fused),
+        (Case::new(Instance, F16, Nchw, &[1, 11, 9999]), Auto, Fused),
+        (Case::new(Instance, F32, Nchw, &[1, 2, 40_000]), Fused, Split),
+        (Case::new(Instance, F32, Nchw, &[1, 3, 40_001]), Cooperative, Cooperative),
+        (Case::new(Instance, F32, Nhwc, &[2, 8, 1500]), Fused, Fused),
+        (Case::new(Instance, F16, Nhwc, &[2, 3, 9001]), Fused, Split),
+        (Case::new(Group(4), BF16, Nhwc, &[2, 40, 99]).with_backward(), Fused, Fused),
+        (Case::new(Layer(-1), F16, Nchw, &[1001, 4]), Auto, Fused),
+        (Case::new(Layer(-1), F32, Nchw, &[3000, 64]).with_backward(), Auto, Fused),
+        (Case::new(Rms(-1), F32, Nchw, &[2, 300_001]), Auto, Split),
+        (Case::new(Batch, F16, Nchw, &[9, 33, 7, 7]), Auto, Split),
+        (Case::new(BatchTraining, F32, Nchw, &[300, 64]), Fused, Fused),
+        (Case::new(Instance, F32, Nchw, &[2, 40_000, 3]), Split, Split),
+    ];
+    for (case, asked, runs) in table {
+        let (gpu, data) = (gpu().with_strategy(asked), case.data());
+        let pass = case.backward.map_or(Pass::Forward, Pass::Backward);
+        assert_eq!(
+            gpu.plan(&case.layer(&data), &case.tensor(), pass).unwrap().strategy(),
+            runs,
+            "{case}"
+        );
+        let how = Arrangement { one_buffer: true, ..Arrangement::default() };
+        assert_right(
+            &case,
+            &data,
+            &on_buffers(&gpu, &case, &case.tensor(), &data, Outcome::blank(&case, &data), how)
+                .unwrap(),
+        );
+    }
+}
+
+#[test]
+fn bits_are_the_same_on_every_run_with_and_without_subgroups() {
+    for (case, strategy) in
+        sampler().into_iter().step_by(5).zip([Strategy::Split, Strategy::Fused].into_iter().cycle())
+    {
+        let (gpu, data) = (gpu().with_strategy(strategy), case.data());
+        let run = |gpu: &GpuNorm| outcome(&case, &data, &AutoNorm::Gpu(gpu.clone()));
+        let first = run(&gpu);
+        assert_right(&case, &data, &first);
+        assert!(first == run(&gpu), "{case}");
+        assert!(first == run(&retarget(&gpu, |target| target.subgroups = false)), "{case}");
+    }
+}
+
+#[test]
+fn empty_tensors_succeed_with_empty_statistics_and_zero_gradients() {
+    for layout in LAYOUTS {
+        for shape in [[0, 4, 3], [2, 4, 0], [2, 0, 3]] {
+            for kind in
+                [Kind::Instance, Kind::Batch, Kind::BatchTraining, Kind::Group(1), Kind::Layer(-1)]
+            {
+                let case = Case::new(kind, DType::F16, layout, &shape).with_backward();
+                crate::support::assert_right_everywhere(&case, &case.data());
+            }
+        }
+    }
+}
+
+#[test]
+fn tensors_and_planes_stream_in_many_pieces() {
+    for layout in LAYOUTS {
+        let case = Case {
+            in_place: true,
+            mean: 1e4,
+            ..Case::new(Kind::Instance, DType::F32, layout, &[1, 2, 2_500_001])
+        };
+        let data = case.data();
+        assert_right(&case, &data, &outcome(&case, &data, &AutoNorm::Gpu(gpu().clone())));
+    }
+}

@@ -1,0 +1,57 @@
+//! naga validates every shader variant, and translates it for every back end.
+
+use naga::back::{glsl, hlsl, msl, pipeline_constants, spv};
+use naga::valid::{Capabilities, ValidationFlags, Validator};
+use rayon::prelude::*;
+
+#[test]
+fn every_variant_validates_and_translates() {
+    let variants = gpunorm::shader_variants();
+    assert!(variants.len() > 100);
+    variants.par_iter().for_each(|variant| {
+        translate(variant).unwrap_or_else(|error| panic!("{variant:?}: {error:#}"))
+    });
+}
+
+fn translate(variant: &gpunorm::ShaderVariant) -> anyhow::Result<()> {
+    let (source, stage, entry_point) =
+        (variant.source(), naga::ShaderStage::Compute, variant.entry_point());
+    let module = naga::front::wgsl::parse_str(&source)
+        .map_err(|error| anyhow::anyhow!(error.emit_to_string(&source)))?;
+    let subgroups =
+        if variant.uses_subgroups() { Capabilities::SUBGROUP } else { Capabilities::empty() };
+    let info =
+        Validator::new(ValidationFlags::all(), Capabilities::SHADER_FLOAT16_IN_FLOAT32 | subgroups)
+            .validate(&module)?;
+    let (module, info) = pipeline_constants::process_overrides(
+        &module,
+        &info,
+        Some((stage, entry_point)),
+        &Default::default(),
+    )?;
+
+    spv::write_vec(
+        &module,
+        &info,
+        &spv::Options { lang_version: (1, 3), ..Default::default() },
+        None,
+    )?;
+    msl::write_string(
+        &module,
+        &info,
+        &msl::Options { lang_version: (2, 2), ..Default::default() },
+        &Default::default(),
+    )?;
+    let options = hlsl::Options { shader_model: hlsl::ShaderModel::V6_0, ..Default::default() };
+    hlsl::Writer::new(&mut String::new(), &options, &Default::default())
+        .write(&module, &info, None)?;
+    let options = glsl::Options { version: glsl::Version::new_gles(310), ..Default::default() };
+    let pipeline = glsl::PipelineOptions {
+        shader_stage: stage,
+        entry_point: entry_point.into(),
+        multiview: None,
+    };
+    glsl::Writer::new(&mut String::new(), &module, &info, &options, &pipeline, Default::default())?
+        .write()?;
+    Ok(())
+}

@@ -1,0 +1,91 @@
+//! What the tests share: devices, buffers and assertions.
+
+use std::sync::LazyLock;
+
+use gpunorm::{AutoNorm, CpuNorm, DType, GpuNorm, Layout, Strategy, Target, wgpu};
+
+use crate::case::{Case, Data, Outcome, Reference};
+
+pub const TYPES: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
+pub const LAYOUTS: [Layout; 2] = [Layout::Nchw, Layout::Nhwc];
+
+// Never dropped: EGL does not survive being shut down by one test while another uses it.
+static ADAPTER: LazyLock<wgpu::Adapter> = LazyLock::new(|| {
+    pollster::block_on(GpuNorm::find_adapter())
+        .expect("these tests need an adapter: run scripts/test")
+});
+
+/// A context on a device of its own.
+pub fn new_gpu() -> GpuNorm {
+    let descriptor = wgpu::DeviceDescriptor {
+        required_features: GpuNorm::useful_features(&ADAPTER),
+        required_limits: GpuNorm::useful_limits(&ADAPTER, wgpu::Limits::downlevel_defaults()),
+        ..Default::default()
+    };
+    let (device, queue) = pollster::block_on(ADAPTER.request_device(&descriptor)).unwrap();
+    GpuNorm::from_device(&device, &queue).unwrap()
+}
+
+/// The shared context. Even on a software adapter it runs the kernels that hardware gets.
+pub fn gpu() -> &'static GpuNorm {
+    static GPU: LazyLock<GpuNorm> =
+        LazyLock::new(|| retarget(&new_gpu(), |target| target.software = false));
+    &GPU
+}
+
+pub fn retarget(gpu: &GpuNorm, change: impl FnOnce(&mut Target)) -> GpuNorm {
+    let mut target = gpu.target().clone();
+    change(&mut target);
+    gpu.with_target(target).unwrap()
+}
+
+/// The shared context with bindings of this many bytes, so that small tensors need many pieces.
+pub fn with_binding(gpu: &GpuNorm, bytes: u64) -> GpuNorm {
+    retarget(gpu, |target| target.limits.max_storage_buffer_binding_size = bytes)
+}
+
+/// The GPU split, the GPU fused, and the CPU.
+pub fn back_ends() -> [AutoNorm; 3] {
+    let forced = |strategy| AutoNorm::Gpu(gpu().with_strategy(strategy));
+    [forced(Strategy::Split), forced(Strategy::Fused), AutoNorm::Cpu(CpuNorm::new())]
+}
+
+pub fn outcome(case: &Case, data: &Data, norm: &AutoNorm) -> Outcome {
+    pollster::block_on(Outcome::of(case, data, norm))
+        .unwrap_or_else(|error| panic!("{error}: {case:?}"))
+}
+
+#[track_caller]
+pub fn assert_right(case: &Case, data: &Data, outcome: &Outcome) {
+    if let Err(fault) = Reference::new(case, data).verify(outcome) {
+        panic!("{fault}: {case:?}");
+    }
+}
+
+#[track_caller]
+pub fn assert_right_everywhere(case: &Case, data: &Data) -> [Outcome; 3] {
+    let outcomes = back_ends().map(|norm| outcome(case, data, &norm));
+    outcomes.iter().for_each(|outcome| assert_right(case, data, outcome));
+    outcomes
+}
+
+pub fn buffer(gpu: &GpuNorm, contents: &[u8]) -> wgpu::Buffer {
+    use wgpu::BufferUsages as Usages;
+    use wgpu::util::DeviceExt;
+    let usage = Usages::STORAGE | Usages::COPY_SRC | Usages::COPY_DST;
+    gpu.device().create_buffer_init(&wgpu::util::BufferInitDescriptor {
+        label: None,
+        contents,
+        usage,
+    })
+}
+
+pub fn submit(gpu: &GpuNorm, layers: &[gpunorm::Bound]) {
+    let mut encoder = gpu.device().create_command_encoder(&Default::default());
+    layers.iter().for_each(|layer| layer.record(&mut encoder));
+    gpu.queue().submit([encoder.finish()]);
+}
+
+pub fn read(gpu: &GpuNorm, buffer: &wgpu::Buffer) -> Vec<u8> {
+    crate::read_back::read_buffer(gpu, buffer, buffer.size() as usize)
+}

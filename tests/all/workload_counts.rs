@@ -1,0 +1,98 @@
+//! What plans move and dispatch on real workloads, counted without a device.
+
+use gpunorm::{DType, Gradients, Layer, Layout, Pass, Plan, Strategy, Target, TensorDesc};
+
+use crate::case::Kind;
+use crate::workloads::workloads;
+
+/// A large GPU, with bindings that hold every workload.
+fn plan(layer: &Layer, tensor: &TensorDesc, pass: Pass, strategy: Strategy) -> Plan {
+    let mut target = Target::default();
+    target.strategy = strategy;
+    (target.limits.max_buffer_size, target.limits.max_storage_buffer_binding_size) =
+        (1 << 31, 1 << 31);
+    Plan::new(layer, tensor, pass, &target).unwrap()
+}
+
+fn with_affine(layer: Layer, channels: usize) -> Layer {
+    layer.scale(vec![1f32; channels]).bias(vec![0f32; channels])
+}
+
+#[test]
+fn large_workloads_meet_their_counts() {
+    for (name, case) in workloads().filter(|(_, case)| case.tensor().buffer_size() >= 32_000_000) {
+        let (tensor, channels) = (case.tensor(), case.shapes().channels[0]);
+        let layer = with_affine(case.kind.layer(0.0.into(), 1.0.into()), channels);
+        let plane = case.elements() / case.shape[0] / channels;
+        // Channels last, a workgroup holds at least one whole unit of each position.
+        let fits_on_chip =
+            plane * if case.layout == Layout::Nchw { case.dtype.size() } else { 16 } <= 128 << 10;
+        for strategy in [Strategy::Auto, Strategy::Split, Strategy::Fused] {
+            let plan = plan(&layer, &tensor, Pass::Forward, strategy);
+            let fused = case.kind == Kind::Instance && fits_on_chip && strategy != Strategy::Split;
+            assert_eq!(
+                plan.strategy(),
+                if fused { Strategy::Fused } else { Strategy::Split },
+                "{name} {strategy}"
+            );
+            assert_eq!(
+                plan.bytes_moved(),
+                tensor.buffer_size() * if fused || case.kind == Kind::Batch { 2 } else { 3 },
+                "{name} {strategy}"
+            );
+            assert!(
+                plan.dispatches()
+                    <= if case.kind == Kind::Batch || (fused && strategy == Strategy::Fused) {
+                        1
+                    } else {
+                        3
+                    },
+                "{name} {strategy}"
+            );
+            assert!(
+                plan.scratch_size() * 50 < tensor.buffer_size(),
+                "{name} {strategy}: {}",
+                plan.scratch_size()
+            );
+        }
+    }
+}
+
+#[test]
+fn other_layers_and_backward_passes_move_the_least() {
+    let backward = Pass::Backward(Gradients::INPUT_SCALE_BIAS);
+    // Tensors moved forward and backward.
+    let table: [(Layer, &[usize], u64, u64); 6] = [
+        (with_affine(Layer::layer(-1), 768), &[32768, 768], 2, 3),
+        (with_affine(Layer::rms(-1), 4096), &[8192, 4096], 2, 3),
+        (with_affine(Layer::layer(-1), 8192), &[4096, 8192], 2, 3),
+        (with_affine(Layer::instance(), 256), &[16, 256, 64, 64], 2, 3),
+        (with_affine(Layer::group(32), 128), &[1, 128, 512, 512], 3, 5),
+        (with_affine(Layer::batch_training(), 256), &[32, 256, 56, 56], 3, 5),
+    ];
+    for (layer, shape, forward_tensors, backward_tensors) in table {
+        for tensor in [DType::F32, DType::F16].map(|dtype| TensorDesc::nchw(dtype, shape)) {
+            let moved = |pass| {
+                plan(&layer, &tensor, pass, Strategy::Auto).bytes_moved() / tensor.buffer_size()
+            };
+            assert_eq!(
+                (moved(Pass::Forward), moved(backward)),
+                (forward_tensors, backward_tensors),
+                "{tensor:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn unwanted_gradients_cost_nothing() {
+    let (tensor, layer) =
+        (TensorDesc::nchw(DType::F32, [32, 256, 56, 56]), with_affine(Layer::batch(0.0, 1.0), 256));
+    let cost = |wanted| {
+        let plan = plan(&layer, &tensor, Pass::Backward(wanted), Strategy::Auto);
+        (plan.dispatches(), plan.bytes_moved() / tensor.buffer_size())
+    };
+    assert_eq!(cost(Gradients::default()), (0, 0));
+    assert_eq!(cost(Gradients::INPUT), (1, 3));
+    assert_eq!(cost(Gradients { scale: true, ..Gradients::default() }), (2, 2));
+}
