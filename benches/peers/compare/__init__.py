@@ -1,0 +1,1 @@
+"""Times gpunorm beside its peers, and across random shapes."""

@@ -1,0 +1,109 @@
+"""Times random cases by every route into the library, and ranks the worst."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+
+from .cases import Case
+from .command_line import on_files
+from .gpunorm import Gpunorm, Row, bench_words
+from .markdown import table
+from .outcome import Deadline, NoResultError
+
+ROUTES = ("buffers", "slices", "files")
+NEAR_BEST = 1.1
+
+
+@dataclass
+class Sample:
+    case: Case
+    backward: bool
+    route: str
+    rows: list[Row] = field(default_factory=list)
+    status: str = "ok"
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return " ".join(bench_words(self.case) + ["--backward"] * self.backward)
+
+    @property
+    def auto_over_best(self) -> float:
+        """Rows that ran Auto's own strategy differ from it only by noise, so they are left out."""
+        auto = self.rows[0]
+        others = [row.micros for row in self.rows if row.strategy != auto.strategy]
+        return auto.micros / min([auto.micros, *others])
+
+
+def run(
+    gpunorm: Gpunorm,
+    cases: Iterable[tuple[Case, bool]],
+    routes: list[str],
+    budget: Deadline,
+    patience: float,
+) -> Iterator[Sample]:
+    for case, backward in cases:
+        for route in routes:
+            sample, deadline = Sample(case, backward, route), Deadline(patience, budget)
+            if route == "files" and case.dtype == "bf16":
+                # .npy has no bf16.
+                sample.case = replace(case, dtype="f16")
+            try:
+                deadline.left()
+                print(f"{route}: {sample}", file=sys.stderr)
+                if route == "files":
+                    sample.rows = [on_files(gpunorm, sample.case, backward, deadline)]
+                else:
+                    options = ["--backward"] * backward
+                    options += ["--slices", "--strategy", "auto"] if route == "slices" else []
+                    sample.rows = gpunorm.bench(case, deadline, *options)
+            except NoResultError as fault:
+                sample.status, sample.detail = fault.status, str(fault)
+            yield sample
+
+
+def _ratios(route: str, samples: list[Sample]) -> str:
+    rows = [
+        [
+            f"{auto.copies:.2f}",
+            f"`{sample}`",
+            f"{sample.case.size / 1e6:.3f}",
+            f"{auto.micros:.1f}",
+            f"{auto.copy_micros:.1f}",
+            auto.strategy,
+        ]
+        for sample in sorted(samples, key=lambda sample: -sample.rows[0].copies)
+        for auto in sample.rows[:1]
+    ]
+    header = ["Copies", "Case", "MB", "µs", "Copy, µs", "Ran"]
+    return table(f"Through {route}, worst first", header, rows)
+
+
+def _auto(samples: list[Sample]) -> str:
+    missed = [sample for sample in samples if sample.auto_over_best > NEAR_BEST]
+    near, total = len(samples) - len(missed), len(samples)
+    rows = [
+        [
+            f"{sample.auto_over_best:.2f}",
+            f"`{sample}`",
+            sample.rows[0].strategy,
+            min(sample.rows, key=lambda row: row.micros).strategy,
+        ]
+        for sample in sorted(missed, key=lambda sample: -sample.auto_over_best)
+    ]
+    share = f"{near} of {total} shapes ({near / total:.0%})"
+    title = f"Auto is within {NEAR_BEST - 1:.0%} of the best strategy on {share}; the misses"
+    return table(title, ["Over the best", "Case", "Auto", "Best"], rows)
+
+
+def markdown(samples: list[Sample], cold_start: dict[str, float]) -> str:
+    timed = {route: [s for s in samples if s.route == route and s.rows] for route in ROUTES}
+    starts = ([way, f"{millis:.1f}"] for way, millis in cold_start.items())
+    absent = ([f"`{s}`", s.route, s.status, s.detail] for s in samples if not s.rows)
+    return "".join(
+        [
+            *(_ratios(route, some) for route, some in timed.items() if some),
+            _auto(timed["buffers"]) if timed["buffers"] else "",
+            table("Cold start to the first result", ["Device", "ms"], starts),
+            table("What has no figure", ["Case", "Route", "Status", "Detail"], absent),
+        ]
+    )
