@@ -5,8 +5,8 @@
 
 // One partial for each chunk of each run.
 @compute @workgroup_size(WORKGROUP)
-fn compute_mean_var_rows(invocation: Invocation) {
-    let workgroup = begin(invocation);
+fn compute_mean_var_rows(invocation: Invocation, place: GridPlace) {
+    let workgroup = begin(invocation, place);
     let team = job.tiling.team;
     let partial = workgroup * (WORKGROUP / team) + thread / team;
     let run = run_at(partial / job.tiling.chunks);
@@ -28,8 +28,8 @@ fn compute_mean_var_rows(invocation: Invocation) {
 
 // One partial for each lane of each column in each chunk of rows.
 @compute @workgroup_size(WORKGROUP)
-fn compute_mean_var_columns(invocation: Invocation) {
-    enter_column(begin(invocation), 4u * job.tiling.rounds);
+fn compute_mean_var_columns(invocation: Invocation, place: GridPlace) {
+    enter_column(begin(invocation, place), 4u * job.tiling.rounds);
     for (var turn = 0u; turn < job.tiling.rounds; turn++) {
         let first = column.first_unit + turn * 4u * column.stride;
         absorb_batch(first, load_batch(first, column.stride, column.end_unit));

@@ -25,8 +25,8 @@ fn peek(chunk: u32) -> vec4<u32> {
 }
 
 @compute @workgroup_size(WORKGROUP)
-fn clear_mailbox(invocation: Invocation) {
-    let word = begin(invocation) * WORKGROUP + thread;
+fn clear_mailbox(invocation: Invocation, place: GridPlace) {
+    let word = begin(invocation, place) * WORKGROUP + thread;
     if word < job.tiling.runs * job.tiling.chunks * 4u {
         atomicStore(&mailbox[word], 0u);
     }
@@ -47,8 +47,8 @@ fn first_missing(missing: bool) -> u32 {
 }
 
 @compute @workgroup_size(WORKGROUP)
-fn cooperative(invocation: Invocation) {
-    let workgroup = begin(invocation);
+fn cooperative(invocation: Invocation, place: GridPlace) {
+    let workgroup = begin(invocation, place);
     if workgroup >= job.tiling.workgroups {
         return;
     }

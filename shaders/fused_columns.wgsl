@@ -54,8 +54,8 @@ fn complete_quad(quad: u32) {
 }
 
 @compute @workgroup_size(WORKGROUP)
-fn fused_columns(invocation: Invocation) {
-    enter_column(begin(invocation), HELD);
+fn fused_columns(invocation: Invocation, place: GridPlace) {
+    enter_column(begin(invocation, place), HELD);
     each_load_rows();
     each_absorb_rows();
     var summary = reduce_columns();

@@ -66,8 +66,8 @@ fn join_seams(is_last_run: bool) {
 }
 
 @compute @workgroup_size(WORKGROUP)
-fn fused_rows(invocation: Invocation) {
-    let workgroup = begin(invocation);
+fn fused_rows(invocation: Invocation, place: GridPlace) {
+    let workgroup = begin(invocation, place);
     let teams = WORKGROUP / job.tiling.team;
     for (var turn = 0u; turn < job.tiling.rounds; turn++) {
         // Skipped runs wrap around to numbers that do not exist.

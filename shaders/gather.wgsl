@@ -22,8 +22,8 @@ fn gather_entry(port: u32, entry: u32) {
 }
 
 @compute @workgroup_size(WORKGROUP)
-fn gather(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>) {
-    let entry = workgroup_index(id, grid) * WORKGROUP + thread;
+fn gather(@builtin(local_invocation_index) thread: u32, place: GridPlace) {
+    let entry = workgroup_index(place) * WORKGROUP + thread;
     gather_entry(0u, entry);
     gather_entry(1u, entry);
     gather_entry(2u, entry);

@@ -2,8 +2,8 @@
 // across the batch. A team of invocations makes each result.
 
 @compute @workgroup_size(WORKGROUP)
-fn merge(invocation: Invocation) {
-    let workgroup = begin(invocation);
+fn merge(invocation: Invocation, place: GridPlace) {
+    let workgroup = begin(invocation, place);
     let team = job.tiling.team;
     let shape = job.merge;
     let result = workgroup * (WORKGROUP / team) + thread / team;

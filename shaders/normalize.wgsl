@@ -12,8 +12,8 @@ fn finish(unit: u32, stop: u32, operands: Operands, coefficients: UnitCoefficien
 }
 
 @compute @workgroup_size(WORKGROUP)
-fn normalize_units(invocation: Invocation) {
-    let workgroup = begin(invocation);
+fn normalize_units(invocation: Invocation, place: GridPlace) {
+    let workgroup = begin(invocation, place);
     if workgroup >= job.tiling.workgroups {
         return;
     }
@@ -47,8 +47,8 @@ fn normalize_units(invocation: Invocation) {
 // Only the units that straddle two runs, for kernels that leave those out. Runs are longer than a
 // unit, so no two seams share one.
 @compute @workgroup_size(WORKGROUP)
-fn normalize_seams(invocation: Invocation) {
-    let seam = begin(invocation) * WORKGROUP + thread;
+fn normalize_seams(invocation: Invocation, place: GridPlace) {
+    let seam = begin(invocation, place) * WORKGROUP + thread;
     let boundary = job.piece.lead + seam * job.tiling.run_length;
     if seam <= job.tiling.runs && boundary % LANES != 0u {
         let unit = boundary / LANES;
@@ -59,8 +59,8 @@ fn normalize_seams(invocation: Invocation) {
 // Copies the incoming gradient to a result, which a later dispatch then updates in place. That
 // saves a binding on devices with only four.
 @compute @workgroup_size(WORKGROUP)
-fn copy_gradient(invocation: Invocation) {
-    let unit = begin(invocation) * WORKGROUP + thread;
+fn copy_gradient(invocation: Invocation, place: GridPlace) {
+    let unit = begin(invocation, place) * WORKGROUP + thread;
     if unit * LANES < job.piece.end {
         let gradient = load(GRADIENT, unit);
         store_results(unit, Results(gradient, gradient), true);

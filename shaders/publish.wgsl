@@ -33,8 +33,8 @@ fn publish_word(port: u32, index: u32) {
 }
 
 @compute @workgroup_size(WORKGROUP)
-fn publish(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>) {
-    let index = workgroup_index(id, grid) * WORKGROUP + thread;
+fn publish(@builtin(local_invocation_index) thread: u32, place: GridPlace) {
+    let index = workgroup_index(place) * WORKGROUP + thread;
     publish_word(RESULT, index);
     publish_word(SECOND_RESULT, index);
 }

@@ -2,14 +2,12 @@
 
 struct Invocation {
     @builtin(local_invocation_index) index: u32,
-    @builtin(workgroup_id) workgroup: vec3<u32>,
-    @builtin(num_workgroups) grid: vec3<u32>,
 }
 
 // Sets `thread` and returns the workgroup's number.
-fn begin(invocation: Invocation) -> u32 {
+fn begin(invocation: Invocation, place: GridPlace) -> u32 {
     thread = invocation.index;
-    return workgroup_index(invocation.workgroup, invocation.grid);
+    return workgroup_index(place);
 }
 
 fn exchange(value: vec4<u32>, distance: u32) -> vec4<u32> {

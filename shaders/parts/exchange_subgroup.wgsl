@@ -2,8 +2,6 @@
 
 struct Invocation {
     @builtin(local_invocation_index) index: u32,
-    @builtin(workgroup_id) workgroup: vec3<u32>,
-    @builtin(num_workgroups) grid: vec3<u32>,
     @builtin(subgroup_invocation_id) lane: u32,
     @builtin(subgroup_id) subgroup: u32,
     @builtin(subgroup_size) subgroup_size: u32,
@@ -14,11 +12,11 @@ var<private> shuffle_reach: u32;
 
 // Nothing ties subgroups to `local_invocation_index`, so invocations are numbered by subgroup.
 // That needs every subgroup to be full. Where one is not, nothing is shuffled.
-fn begin(invocation: Invocation) -> u32 {
+fn begin(invocation: Invocation, place: GridPlace) -> u32 {
     let all_full = invocation.subgroups * invocation.subgroup_size == WORKGROUP;
     thread = select(invocation.index, invocation.subgroup * invocation.subgroup_size + invocation.lane, all_full);
     shuffle_reach = select(0u, invocation.subgroup_size, all_full);
-    return workgroup_index(invocation.workgroup, invocation.grid);
+    return workgroup_index(place);
 }
 
 fn exchange(value: vec4<u32>, distance: u32) -> vec4<u32> {

@@ -170,9 +170,16 @@ fn has(port: u32) -> bool {
     return ((PORTS >> port) & 1u) != 0u;
 }
 
+// Apart from `Invocation`, because browsers count a whole struct as non-uniform if one member is,
+// and then refuse barriers that depend on the workgroup's number.
+struct GridPlace {
+    @builtin(workgroup_id) workgroup: vec3<u32>,
+    @builtin(num_workgroups) grid: vec3<u32>,
+}
+
 // Grids too long for one dimension are folded into two, and may overshoot.
-fn workgroup_index(id: vec3<u32>, grid: vec3<u32>) -> u32 {
-    return id.y * grid.x + id.x;
+fn workgroup_index(place: GridPlace) -> u32 {
+    return place.workgroup.y * place.grid.x + place.workgroup.x;
 }
 
 fn divide_up(a: u32, b: u32) -> u32 {

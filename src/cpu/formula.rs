@@ -69,14 +69,14 @@ struct Span<'a, T, A, B> {
 }
 
 impl<T: Element, A: Coefficient, B: Coefficient> Span<'_, T, A, B> {
-    #[inline(always)]
+    #[cfg_attr(not(target_arch = "wasm32"), inline(always))]
     fn normalized<S: Simd>(&self, simd: S, place: Place, input: &[T]) -> Vector<S> {
         let Statistics { pivot, rstd, shift, .. } = self.statistics;
         (place.load(simd, input) - pivot.at(simd, place))
             .mul_add(rstd.at(simd, place), shift.at(simd, place))
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(target_arch = "wasm32"), inline(always))]
     fn scaled<S: Simd>(&self, place: Place, normalized: Vector<S>) -> Vector<S> {
         normalized.mul_add(
             self.affine.scale.at(normalized.simd, place),
@@ -218,7 +218,7 @@ fn walk<S: Simd, T: Element>(simd: S, context: Context<'_, T>, visitor: &mut imp
 struct Forward<'a, T, const PLAIN: bool>(Results<'a, T>, Block);
 
 impl<T: Element, const PLAIN: bool> Visitor<T> for Forward<'_, T, PLAIN> {
-    #[inline(always)]
+    #[cfg_attr(not(target_arch = "wasm32"), inline(always))]
     fn visit<S: Simd, A: Coefficient, B: Coefficient>(
         &mut self,
         simd: S,
@@ -283,7 +283,7 @@ struct Backward<'a, T> {
 }
 
 impl<T: Element> Visitor<T> for Backward<'_, T> {
-    #[inline(always)]
+    #[cfg_attr(not(target_arch = "wasm32"), inline(always))]
     fn visit<S: Simd, A: Coefficient, B: Coefficient>(
         &mut self,
         simd: S,
@@ -371,7 +371,7 @@ struct Summing<'a, T> {
 }
 
 impl<T: Element> Visitor<T> for Summing<'_, T> {
-    #[inline(always)]
+    #[cfg_attr(not(target_arch = "wasm32"), inline(always))]
     fn visit<S: Simd, A: Coefficient, B: Coefficient>(
         &mut self,
         simd: S,

@@ -1,7 +1,8 @@
 //! Moves 16 elements at a time between slices of any storage type and `f32` vectors.
 //!
 //! Everything that touches a vector is `#[inline(always)]`, so that it is compiled into the caller
-//! that has the instruction set enabled.
+//! that has the instruction set enabled. wasm32 has no need of that, and there the largest
+//! functions are left to the compiler, or a debug build would take minutes.
 
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, u16x16, u32x16};
@@ -15,19 +16,19 @@ pub(super) type Vector<S> = f32x16<S>;
 
 /// Like `fearless_simd::dispatch!`, without a copy of every kernel for SSE4.2, which gains nothing.
 macro_rules! dispatch {
-    ($level:expr, $simd:ident => $kernel:expr) => {
+    ($level:expr, $simd:ident => $kernel:expr) => {{
+        #[cfg(target_arch = "x86_64")]
         'dispatch: {
-            #[cfg(target_arch = "x86_64")]
-            {
-                dispatch!(@try 'dispatch, $level.as_avx512(), $simd => $kernel);
-                dispatch!(@try 'dispatch, $level.as_avx2(), $simd => $kernel);
-                let $simd = $level.as_sse2().expect("SSE2 is part of x86-64");
-                $kernel
-            }
-            #[cfg(not(target_arch = "x86_64"))]
-            break 'dispatch fearless_simd::dispatch!($level, $simd => $kernel);
+            dispatch!(@try 'dispatch, $level.as_avx512(), $simd => $kernel);
+            dispatch!(@try 'dispatch, $level.as_avx2(), $simd => $kernel);
+            let $simd = $level.as_sse2().expect("SSE2 is part of x86-64");
+            $kernel
         }
-    };
+        #[cfg(not(target_arch = "x86_64"))]
+        {
+            fearless_simd::dispatch!($level, $simd => $kernel)
+        }
+    }};
     (@try $label:lifetime, $token:expr, $simd:ident => $kernel:expr) => {
         if let Some($simd) = $token {
             break $label fearless_simd::Simd::vectorize($simd, #[inline(always)] || $kernel);
@@ -70,7 +71,7 @@ impl Place {
         Self { at, fresh: (index * LANES - at, span_len.min(LANES)) }
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(target_arch = "wasm32"), inline(always))]
     pub fn load<S: Simd, T: Element>(self, simd: S, span: &[T]) -> Vector<S> {
         let short;
         let values = match span.get(self.at..self.at + LANES) {
@@ -83,7 +84,7 @@ impl Place {
         widen(simd, values)
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(target_arch = "wasm32"), inline(always))]
     pub fn store<S: Simd, T: Element>(self, value: Vector<S>, span: &mut [T]) {
         let values = narrow(value);
         match span.get_mut(self.at..self.at + LANES) {
@@ -93,7 +94,7 @@ impl Place {
     }
 
     /// Zeroes the lanes that are repeated or do not exist.
-    #[inline(always)]
+    #[cfg_attr(not(target_arch = "wasm32"), inline(always))]
     pub fn fresh<S: Simd>(self, value: Vector<S>) -> Vector<S> {
         const LANE: [f32; LANES] =
             [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
@@ -107,7 +108,7 @@ impl Place {
     }
 
     /// Adds a vector that went through [`fresh`](Self::fresh) to per-lane sums.
-    #[inline(always)]
+    #[cfg_attr(not(target_arch = "wasm32"), inline(always))]
     pub fn add_to<S: Simd>(self, value: Vector<S>, sums: &mut [f32]) {
         self.store(self.load(value.simd, sums) + value, sums);
     }
