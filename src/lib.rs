@@ -21,7 +21,7 @@
 //! The manual is in the crate's `docs` folder. The design follows the Arm Compute Library,
 //! torch-xpu-ops and rten.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 #![warn(missing_docs, clippy::missing_errors_doc)]
 
 #[cfg(feature = "cpu")]

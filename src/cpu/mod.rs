@@ -1,16 +1,20 @@
 //! The CPU back end: the same validation and geometry as the GPU's, on SIMD and rayon.
 
 mod activation;
-mod formula;
+mod backward;
+mod cache;
+mod forward;
 mod moments;
 mod segments;
+mod spans;
 mod stages;
 mod tree;
 mod vector;
 
 use fearless_simd::Level;
 
-use self::formula::{Results, Sources, Sums};
+use self::backward::Sums;
+use self::spans::{Results, Sources};
 use self::stages::{Stages, Unwritten};
 use self::tree::Stretch;
 use self::vector::dispatch;

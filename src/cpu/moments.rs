@@ -6,14 +6,15 @@
 
 use fearless_simd::prelude::*;
 
+use super::cache::{aligned_zeros, prefetch};
 use super::segments::{Pattern, for_segments, repeat_start, tile_len};
-use super::vector::{LANES, Vector, for_places};
+use super::vector::{LANES, Place, Vector, narrow, remainder, vectors, widen};
 use crate::geometry::Piece;
 use crate::problem::Problem;
 use crate::{Element, Moments};
 
 /// Elements between two checks of the guess. Short sums also keep rounding errors small.
-const BLOCK: usize = 2048;
+const BLOCK: usize = 4096;
 /// Rows of a tile that are summed in registers, which saves stores and rounding errors.
 const ROWS: usize = 8;
 
@@ -38,7 +39,7 @@ pub(super) fn piece_moments<S: Simd, T: Element>(
     input: &[T],
 ) -> Vec<Moments> {
     let mut sets = vec![Moments::default(); piece.sets().len()];
-    let mut columns = Columns::default();
+    let mut stores = Default::default();
     for_segments(
         problem,
         piece,
@@ -48,7 +49,7 @@ pub(super) fn piece_moments<S: Simd, T: Element>(
             let (values, sets) = (&input[segment.valid], &mut sets[segment.set..]);
             if values.is_empty() {
             } else if Pattern::of(piece.whole) == Pattern::Columns {
-                columns.add(simd, piece, values, sets);
+                Columns::new(&mut stores, tile_len(piece)).add(simd, piece, values, sets);
             } else {
                 sets[0] = sets[0].join(run_moments(simd, values, problem.centred()));
             }
@@ -60,19 +61,44 @@ pub(super) fn piece_moments<S: Simd, T: Element>(
 /// The sum of the distances from `centre`, and of their squares.
 #[inline(always)]
 fn run_sums<S: Simd, T: Element>(simd: S, values: &[T], centre: f32) -> (f32, f32) {
-    let zero = Vector::splat(simd, 0.0);
-    // Two accumulators take turns, so that each addition need not wait for the last.
-    let (mut sums, mut squares) = ([zero; 2], [zero; 2]);
-    for_places(
-        values.len(),
-        #[inline(always)]
-        |place| {
-            let distance = place.fresh(place.load(simd, values) - centre);
-            sums = [sums[1], sums[0] + distance];
-            squares = [squares[1], distance.mul_add(distance, squares[0])];
-        },
-    );
-    ((sums[0] + sums[1]).reduce_sum(), (squares[0] + squares[1]).reduce_sum())
+    // Several accumulators, so that an addition need not wait for the last.
+    let mut sums = [Distances::zero(simd); 4];
+    let (groups, rest) = values.as_chunks::<LANES>().0.as_chunks::<4>();
+    for group in groups {
+        for (sums, values) in sums.iter_mut().zip(group) {
+            sums.add(widen(simd, values) - centre);
+        }
+    }
+    for values in rest {
+        sums[0].add(widen(simd, values) - centre);
+    }
+    if let Some(place) = remainder(values.len()) {
+        sums[1].add(place.fresh(place.load(simd, values) - centre));
+    }
+    let [a, b, c, d] = sums;
+    (
+        ((a.sum + b.sum) + (c.sum + d.sum)).reduce_sum(),
+        ((a.squares + b.squares) + (c.squares + d.squares)).reduce_sum(),
+    )
+}
+
+#[derive(Clone, Copy)]
+struct Distances<S: Simd> {
+    sum: Vector<S>,
+    squares: Vector<S>,
+}
+
+impl<S: Simd> Distances<S> {
+    #[inline(always)]
+    fn zero(simd: S) -> Self {
+        Self { sum: Vector::splat(simd, 0.0), squares: Vector::splat(simd, 0.0) }
+    }
+
+    #[inline(always)]
+    fn add(&mut self, distance: Vector<S>) {
+        *self =
+            Self { sum: self.sum + distance, squares: distance.mul_add(distance, self.squares) };
+    }
 }
 
 #[inline(always)]
@@ -81,7 +107,7 @@ fn run_moments<S: Simd, T: Element>(simd: S, values: &[T], centred: bool) -> Mom
     // The first guess is an element, so that a constant run has no error at all.
     let mut centre = if centred { values[0].into() } else { 0.0 };
     if centred && values.len() > 4 * LANES {
-        centre += run_sums(simd, &values[..LANES], centre).0 / LANES as f32;
+        centre += (widen(simd, &values[..LANES]) - centre).reduce_sum() / LANES as f32;
     }
     for block in values.chunks(BLOCK) {
         let count = block.len() as f32;
@@ -105,14 +131,18 @@ fn run_moments<S: Simd, T: Element>(simd: S, values: &[T], centred: bool) -> Mom
 }
 
 /// The same sums for each lane of a tile, down a channels-last sample.
-#[derive(Default)]
-struct Columns {
-    centres: Vec<f32>,
-    sums: Vec<f32>,
-    squares: Vec<f32>,
+struct Columns<'a> {
+    centres: &'a mut [f32],
+    sums: &'a mut [f32],
+    squares: &'a mut [f32],
 }
 
-impl Columns {
+impl<'a> Columns<'a> {
+    fn new(stores: &'a mut [Vec<f32>; 3], tile: usize) -> Self {
+        let [centres, sums, squares] = stores.each_mut().map(|store| aligned_zeros(store, tile, 0));
+        Self { centres, sums, squares }
+    }
+
     #[inline(always)]
     fn add<S: Simd, T: Element>(
         &mut self,
@@ -121,31 +151,27 @@ impl Columns {
         values: &[T],
         sets: &mut [Moments],
     ) {
-        let (channels, tile) = (piece.size.channels(), tile_len(piece));
-        self.centres.clear();
-        self.centres.extend(values[..channels].iter().map(|&value| value.into()));
-        self.centres.resize(tile, 0.0);
+        let channels = piece.size.channels();
+        for place in (0..channels.div_ceil(LANES)).map(|index| Place::nth(index, channels)) {
+            place.store(place.load(simd, &values[..channels]), self.centres);
+        }
         // A few rows give the first guess.
-        let first_rows = &values[..values.len().min(tile.max(16 * channels))];
+        let first_rows = &values[..values.len().min(self.centres.len().max(16 * channels))];
         for (attempt, rows) in [first_rows, values, values].into_iter().enumerate() {
-            if attempt > 0 {
-                let count =
-                    (if attempt == 1 { first_rows } else { values }.len() / channels) as f32;
-                self.centres
-                    .iter_mut()
-                    .zip(&self.sums)
-                    .for_each(|(centre, sum)| *centre += sum / count);
-            }
-            self.sum(simd, rows, channels, tile);
+            self.sum(simd, rows, channels);
             let count = (rows.len() / channels) as f32;
-            let sums = self.sums.iter().zip(&self.squares);
-            if rows.len() == values.len()
-                && !sums.fold(false, |any, (&sum, &squares)| any | cancels(sum, squares, count))
-            {
+            let sums = self.sums[..channels].iter().zip(&*self.squares);
+            let is_poor =
+                sums.fold(false, |any, (&sum, &squares)| any | cancels(sum, squares, count));
+            if attempt == 2 || (rows.len() == values.len() && !is_poor) {
                 break;
             }
+            self.centres
+                .iter_mut()
+                .zip(&self.sums[..channels])
+                .for_each(|(centre, sum)| *centre += sum / count);
         }
-        let mut by_channel = self.centres.iter().zip(&self.sums).zip(&self.squares);
+        let mut by_channel = self.centres.iter().zip(&*self.sums).zip(&*self.squares);
         for set in &mut sets[..piece.size.groups] {
             for ((&centre, &sum), &squares) in by_channel.by_ref().take(piece.size.group) {
                 *set = set.join(moments_around(
@@ -158,48 +184,58 @@ impl Columns {
         }
     }
 
-    /// Leaves one sum of each kind for each channel.
+    /// Leaves the sums of each channel in the first lanes.
     #[inline(always)]
-    fn sum<S: Simd, T: Element>(&mut self, simd: S, values: &[T], channels: usize, tile: usize) {
-        repeat_start(&mut self.centres, channels);
-        for sums in [&mut self.sums, &mut self.squares] {
-            sums.clear();
-            sums.resize(tile, 0.0);
+    fn sum<S: Simd, T: Element>(&mut self, simd: S, values: &[T], channels: usize) {
+        repeat_start(self.centres, channels);
+        self.sums.fill(0.0);
+        self.squares.fill(0.0);
+        let mut groups = values.chunks_exact(ROWS * self.centres.len());
+        for rows in &mut groups {
+            self.add_rows::<S, T, ROWS>(simd, rows);
         }
-        let (whole_rows, last_row) = values.split_at(values.len() / tile * tile);
-        for rows in whole_rows.chunks(ROWS * tile).chain([last_row]) {
-            let len = rows.len().min(tile);
-            let (centres, sums, squares) =
-                (&self.centres[..len], &mut self.sums[..len], &mut self.squares[..len]);
-            for_places(
-                len,
-                #[inline(always)]
-                |place| {
-                    let centre = place.load(simd, centres);
-                    let [mut sum, mut square] = [Vector::splat(simd, 0.0); 2];
-                    let mut rest = rows;
-                    while let Some((row, later)) = rest.split_at_checked(len) {
-                        let distance = place.load(simd, row) - centre;
-                        (sum, square, rest) =
-                            (sum + distance, distance.mul_add(distance, square), later);
-                    }
-                    place.add_to(place.fresh(sum), sums);
-                    place.add_to(place.fresh(square), squares);
-                },
-            );
+        for row in groups.remainder().chunks(self.centres.len()) {
+            self.add_rows::<S, T, 1>(simd, row);
         }
-        fold_tile(&mut self.sums, channels);
-        fold_tile(&mut self.squares, channels);
+        fold_tile(self.sums, channels);
+        fold_tile(self.squares, channels);
+    }
+
+    #[inline(always)]
+    fn add_rows<S: Simd, T: Element, const N: usize>(&mut self, simd: S, rows: &[T]) {
+        let (len, count) = (rows.len() / N, rows.len() / N / LANES);
+        let (centres, sums, squares) =
+            (&self.centres[..len], &mut self.sums[..len], &mut self.squares[..len]);
+        let whole: [_; N] = std::array::from_fn(|row| vectors(&rows[row * len..], count));
+        let lanes =
+            sums.as_chunks_mut::<LANES>().0.iter_mut().zip(squares.as_chunks_mut::<LANES>().0);
+        for (index, ((sums, squares), centre)) in lanes.zip(vectors(centres, count)).enumerate() {
+            let (centre, mut own) = (widen(simd, centre), Distances::zero(simd));
+            for row in whole {
+                // The processor does not foresee this zigzag.
+                prefetch(&row[index], size_of_val(rows));
+                own.add(widen(simd, &row[index]) - centre);
+            }
+            (*sums, *squares) =
+                (narrow(widen(simd, sums) + own.sum), narrow(widen(simd, squares) + own.squares));
+        }
+        if let Some(place) = remainder(len) {
+            let (centre, mut own) = (place.load(simd, centres), Distances::zero(simd));
+            for row in rows.chunks(len) {
+                own.add(place.load(simd, row) - centre);
+            }
+            place.add_to(place.fresh(own.sum), sums);
+            place.add_to(place.fresh(own.squares), squares);
+        }
     }
 }
 
-/// Adds up the lanes of each channel, pairwise.
+/// Adds up the lanes of each channel, pairwise, into the first of them.
 #[inline(always)]
-pub(super) fn fold_tile(lanes: &mut Vec<f32>, channels: usize) {
+pub(super) fn fold_tile(mut lanes: &mut [f32], channels: usize) {
     while lanes.len() > channels {
-        let kept = (lanes.len() / channels).div_ceil(2) * channels;
-        let (low, high) = lanes.split_at_mut(kept);
+        let (low, high) = lanes.split_at_mut((lanes.len() / channels).div_ceil(2) * channels);
         low.iter_mut().zip(high).for_each(|(low, high)| *low += *high);
-        lanes.truncate(kept);
+        lanes = low;
     }
 }

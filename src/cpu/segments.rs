@@ -3,7 +3,8 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use super::vector::LANES;
+use super::cache::aligned_zeros;
+use super::vector::{Cyclic, LANES};
 use crate::geometry::{Geometry, Piece, Scope};
 use crate::problem::Problem;
 use crate::{Lengths, Moments, Param};
@@ -90,8 +91,10 @@ pub(super) fn for_segments(
 pub(super) fn tile_len(piece: &Piece) -> usize {
     let (channels, pixels) = (piece.size.channels(), piece.size.outer);
     let whole_vectors = LANES >> channels.trailing_zeros().min(LANES.ilog2());
-    let least = if channels * whole_vectors <= 2048 { whole_vectors } else { 1 };
-    channels * 128usize.div_ceil(channels).next_multiple_of(least).min(pixels)
+    let least = if channels * whole_vectors <= 2048 || pixels >= 128 { whole_vectors } else { 1 };
+    // Setting a tile up costs as much as using it several times.
+    channels
+        * 256usize.div_ceil(channels).min(pixels.div_ceil(16)).next_multiple_of(least).min(pixels)
 }
 
 /// What is known of a set: the normalized value is `(x - pivot) * rstd + shift`.
@@ -161,34 +164,33 @@ pub(super) struct Tile {
 }
 
 impl Tile {
-    /// Lays out coefficients, given the statistics of the sample's sets and its parameters.
+    /// Lays out `N` arrays from each channel's number and statistics, aligned at index `aligned`.
     #[inline(always)]
-    pub fn fill<'a>(
-        &'a mut self,
+    pub fn fill<const N: usize>(
+        &mut self,
         piece: &Piece,
         sets: &[Statistics],
-        affine: Affine<&[f32]>,
-    ) -> (Statistics<&'a [f32]>, Affine<&'a [f32]>) {
-        let (len, size) = (tile_len(piece), piece.size);
-        let channels = size.channels();
-        self.values.resize(7 * len, 0.0);
-        let mut arrays = self.values.chunks_exact_mut(len);
-        let mut arrays: [&mut [f32]; 7] =
-            std::array::from_fn(|_| arrays.next().expect("there are seven"));
-        for (group, set) in sets[..size.groups].iter().enumerate() {
-            let values = [set.pivot, set.rstd, set.shift, set.mean_gradient, set.mean_projection];
-            for channel in group * size.group..(group + 1) * size.group {
-                arrays.iter_mut().zip(values).for_each(|(array, value)| array[channel] = value);
-            }
-        }
-        arrays[5][..channels].copy_from_slice(&affine.scale[..channels]);
-        arrays[6][..channels].copy_from_slice(&affine.bias[..channels]);
-        let [pivot, rstd, shift, mean_gradient, mean_projection, scale, bias] =
-            arrays.map(|array| {
-                repeat_start(array, channels);
-                &*array
-            });
-        (Statistics { pivot, rstd, shift, mean_gradient, mean_projection }, Affine { scale, bias })
+        aligned: usize,
+        of: impl Fn(usize, &Statistics) -> [f32; N],
+    ) -> [Cyclic<'_>; N] {
+        let (len, size) = (tile_len(piece) + LANES, piece.size);
+        let (channels, stride) = (size.channels(), len.next_multiple_of(LANES));
+        let mut arrays =
+            aligned_zeros(&mut self.values, N * stride, aligned).chunks_exact_mut(stride);
+        let mut arrays: [&mut [f32]; N] =
+            std::array::from_fn(|_| &mut arrays.next().expect("there are N")[..len]);
+        let each_channels_set =
+            sets[..size.groups].iter().flat_map(|set| std::iter::repeat_n(set, size.group));
+        each_channels_set.enumerate().for_each(|(channel, set)| {
+            arrays
+                .iter_mut()
+                .zip(of(channel, set))
+                .for_each(|(array, value)| array[channel] = value);
+        });
+        arrays.map(|array| {
+            repeat_start(array, channels);
+            Cyclic(array)
+        })
     }
 }
 

@@ -8,9 +8,11 @@ use std::ops::Range;
 
 use fearless_simd::Level;
 
-use super::formula::{self, Context, GradientSums, Results, Sources, Sums, add_sums};
+use super::backward::{GradientSums, Sums, add_sums, piece_gradient_sums, write_gradients};
+use super::forward::{write_output, write_plain_output};
 use super::moments::piece_moments;
 use super::segments::{Affine, Channels, Pattern, Statistics};
+use super::spans::{Context, Results, Sources};
 use super::tree::{Stretch, Tree};
 use super::vector::dispatch;
 use crate::geometry::{Cut, Piece};
@@ -19,9 +21,12 @@ use crate::problem::Problem;
 use crate::{Activation, Element, Moments, Pass};
 
 /// Small enough for the second look at a piece to come from the nearest caches.
-const PIECE_BYTES: usize = 64 << 10;
+const PIECE_BYTES: usize = 32 << 10;
 /// Work on less than this is not worth another thread.
 const SERIAL_BYTES: usize = 256 << 10;
+
+/// An output this large would not stay in the cache anyway.
+const STREAMED_BYTES: usize = 24 << 20;
 
 /// What is left to write, from some element and some set on.
 pub(super) struct Unwritten<'a, T> {
@@ -67,6 +72,7 @@ pub(super) struct Stages<'a, T> {
     affine: Affine<Channels<'a>>,
     cut: Cut,
     serial_pieces: usize,
+    streaming: Option<usize>,
 }
 
 impl<'a, T: Element> Stages<'a, T> {
@@ -94,7 +100,15 @@ impl<'a, T: Element> Stages<'a, T> {
             bias: Channels::new(problem, &problem.layer.bias),
         };
         let serial_pieces = SERIAL_BYTES / (cut.piece(0).size.len() * size_of::<T>());
-        Self { level, problem, sources, saved, affine, cut, serial_pieces }
+        // While one cluster is written the next is fetched, if the cache has room for both.
+        let cluster_bytes = size.len() / cut.clusters() * size_of::<T>();
+        let ahead = if problem.computes_moments() && cluster_bytes <= SERIAL_BYTES {
+            cluster_bytes
+        } else {
+            2048
+        };
+        let streaming = (size.len() * size_of::<T>() >= STREAMED_BYTES).then_some(ahead);
+        Self { level, problem, sources, saved, affine, cut, serial_pieces, streaming }
     }
 
     /// Writes all results, and returns the sums for the parameter gradients.
@@ -159,6 +173,7 @@ impl<'a, T: Element> Stages<'a, T> {
             sources,
             sets: &sets.values[piece.sets().start - sets.first..],
             affine: &self.affine,
+            streaming: self.streaming,
         }
     }
 
@@ -172,7 +187,7 @@ impl<'a, T: Element> Stages<'a, T> {
 
         let mut sums = GradientSums::default();
         if problem.sums_parameters() || (problem.gradients().input && !problem.frozen()) {
-            let leaf = |piece| dispatch!(self.level, simd => formula::piece_gradient_sums(simd, self.context(&piece, &sets)));
+            let leaf = |piece| dispatch!(self.level, simd => piece_gradient_sums(simd, self.context(&piece, &sets)));
             let join = |a: GradientSums, b: GradientSums| GradientSums {
                 sets: a.sets.join(b.sets, add_sums),
                 parameters: a.parameters.join(b.parameters, add_sums),
@@ -205,13 +220,13 @@ impl<'a, T: Element> Stages<'a, T> {
         let layer = &self.problem.layer;
         match self.problem.pass {
             Pass::Backward(_) => {
-                dispatch!(self.level, simd => formula::write_gradients(simd, context, results))
+                dispatch!(self.level, simd => write_gradients(simd, context, results))
             }
             _ if layer.residual || layer.activation != Activation::Identity => {
-                dispatch!(self.level, simd => formula::write_output::<_, T, false>(simd, context, results));
+                dispatch!(self.level, simd => write_output(simd, context, results));
             }
             _ => {
-                dispatch!(self.level, simd => formula::write_output::<_, T, true>(simd, context, results))
+                dispatch!(self.level, simd => write_plain_output(simd, context, results))
             }
         }
     }

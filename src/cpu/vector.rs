@@ -48,23 +48,19 @@ pub(super) struct Place {
     fresh: (usize, usize),
 }
 
-/// Covers a span with places. Whole ones get code of their own, free of masks.
+/// The place for what is left of a span after its whole vectors, if anything is.
 #[inline(always)]
-pub(super) fn for_places(len: usize, mut visit: impl FnMut(Place)) {
-    for index in 0..len / LANES {
-        visit(Place::whole(index));
-    }
-    if !len.is_multiple_of(LANES) {
-        visit(Place::nth(len / LANES, len));
-    }
+pub(super) fn remainder(len: usize) -> Option<Place> {
+    (!len.is_multiple_of(LANES)).then(|| Place::nth(len / LANES, len))
+}
+
+/// The first `count` whole vectors of a slice. Indexing these below `count` needs no check.
+#[inline(always)]
+pub(super) fn vectors<T>(values: &[T], count: usize) -> &[[T; LANES]] {
+    &values.as_chunks().0[..count]
 }
 
 impl Place {
-    #[inline(always)]
-    pub fn whole(index: usize) -> Self {
-        Self { at: index * LANES, fresh: (0, LANES) }
-    }
-
     #[inline(always)]
     pub fn nth(index: usize, span_len: usize) -> Self {
         let at = (index * LANES).min(span_len.saturating_sub(LANES));
@@ -73,11 +69,14 @@ impl Place {
 
     #[cfg_attr(not(target_arch = "wasm32"), inline(always))]
     pub fn load<S: Simd, T: Element>(self, simd: S, span: &[T]) -> Vector<S> {
-        let short;
+        let mut short;
         let values = match span.get(self.at..self.at + LANES) {
             Some(whole) => whole,
             None => {
-                short = padded(span);
+                short = [T::zeroed(); LANES];
+                for lane in short_lanes(span.len()) {
+                    short[lane] = span[lane];
+                }
                 &short
             }
         };
@@ -89,7 +88,11 @@ impl Place {
         let values = narrow(value);
         match span.get_mut(self.at..self.at + LANES) {
             Some(whole) => whole.copy_from_slice(&values),
-            None => store_short(span, values),
+            None => {
+                for lane in short_lanes(span.len()) {
+                    span[lane] = values[lane];
+                }
+            }
         }
     }
 
@@ -98,9 +101,6 @@ impl Place {
     pub fn fresh<S: Simd>(self, value: Vector<S>) -> Vector<S> {
         const LANE: [f32; LANES] =
             [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
-        if self.fresh == (0, LANES) {
-            return value;
-        }
         let lane = Vector::load_array(value.simd, LANE);
         let is_fresh = lane.simd_ge(f32::from(self.fresh.0 as u8))
             & lane.simd_lt(f32::from(self.fresh.1 as u8));
@@ -114,29 +114,39 @@ impl Place {
     }
 }
 
-#[cold]
-#[inline(never)]
-fn padded<T: Element>(short: &[T]) -> [T; LANES] {
-    let mut values = [T::zeroed(); LANES];
-    values[..short.len()].copy_from_slice(short);
-    values
-}
-
-#[cold]
-#[inline(never)]
-fn store_short<T: Element>(short: &mut [T], values: [T; LANES]) {
-    short.copy_from_slice(&values[..short.len()]);
+/// For each lane, an element of a span that is shorter than a vector.
+///
+/// A call, even to `memcpy`, would push the surrounding loop's vectors out of their registers, and
+/// unrolling would bloat every kernel. The clamp prevents the one, and `black_box` the other.
+#[inline(always)]
+fn short_lanes(len: usize) -> impl Iterator<Item = usize> {
+    (0..std::hint::black_box(LANES)).map(move |lane| lane.min(len - 1) % LANES)
 }
 
 /// A coefficient along a span: one number, or one for each element.
 pub(super) trait Coefficient: Copy {
     fn at<S: Simd>(self, simd: S, place: Place) -> Vector<S>;
+
+    /// Vectors after which the values repeat. `vectors` looks up no more than this.
+    #[inline(always)]
+    fn period(self) -> usize {
+        usize::MAX
+    }
+
+    /// Looks up `count` whole vectors from element `start` on, without the checks of `at`.
+    fn vectors<S: Simd>(self, simd: S, start: usize, count: usize) -> impl Fn(usize) -> Vector<S>;
 }
 
 impl Coefficient for f32 {
     #[inline(always)]
     fn at<S: Simd>(self, simd: S, _: Place) -> Vector<S> {
         Vector::splat(simd, self)
+    }
+
+    #[inline(always)]
+    fn vectors<S: Simd>(self, simd: S, _: usize, _: usize) -> impl Fn(usize) -> Vector<S> {
+        #[inline(always)]
+        move |_| Vector::splat(simd, self)
     }
 }
 
@@ -145,10 +155,40 @@ impl Coefficient for &[f32] {
     fn at<S: Simd>(self, simd: S, place: Place) -> Vector<S> {
         place.load(simd, self)
     }
+
+    #[inline(always)]
+    fn vectors<S: Simd>(self, simd: S, start: usize, count: usize) -> impl Fn(usize) -> Vector<S> {
+        let vectors = vectors(&self[start..], count);
+        #[inline(always)]
+        move |index| Vector::load_array_ref(simd, &vectors[index])
+    }
+}
+
+/// Values that repeat. The slice holds one period, and the first vector again.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Cyclic<'a>(pub &'a [f32]);
+
+impl Coefficient for Cyclic<'_> {
+    #[inline(always)]
+    fn at<S: Simd>(self, simd: S, place: Place) -> Vector<S> {
+        let period = self.0.len() - LANES;
+        let at = if place.at < period { place.at } else { place.at % period };
+        Vector::from_slice(simd, &self.0[at..at + LANES])
+    }
+
+    #[inline(always)]
+    fn period(self) -> usize {
+        (self.0.len() - LANES).div_ceil(LANES)
+    }
+
+    #[inline(always)]
+    fn vectors<S: Simd>(self, simd: S, start: usize, count: usize) -> impl Fn(usize) -> Vector<S> {
+        self.0.vectors(simd, start, count)
+    }
 }
 
 #[inline(always)]
-fn widen<S: Simd, T: Element>(simd: S, values: &[T]) -> Vector<S> {
+pub(super) fn widen<S: Simd, T: Element>(simd: S, values: &[T]) -> Vector<S> {
     match T::DTYPE {
         DType::F32 => Vector::from_slice(simd, bytemuck::cast_slice(values)),
         DType::BF16 => {
@@ -168,7 +208,7 @@ fn widen<S: Simd, T: Element>(simd: S, values: &[T]) -> Vector<S> {
 }
 
 #[inline(always)]
-fn narrow<S: Simd, T: Element>(value: Vector<S>) -> [T; LANES] {
+pub(super) fn narrow<S: Simd, T: Element>(value: Vector<S>) -> [T; LANES] {
     let mut values = [T::zeroed(); LANES];
     match T::DTYPE {
         DType::F32 => value.store_slice(bytemuck::cast_slice_mut(&mut values)),
