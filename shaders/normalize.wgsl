@@ -7,7 +7,8 @@
 
 fn finish(unit: u32, stop: u32, operands: Operands, coefficients: UnitCoefficients) {
     if unit < stop {
-        store_results(unit, unit_results(unit, operands, coefficients), RAGGED);
+        let own = array(in_row_of(unit, coefficients[0]), in_row_of(unit, coefficients[1]));
+        store_results(unit, unit_results(unit, operands, own), RAGGED);
     }
 }
 

@@ -41,14 +41,14 @@ fn enter_column(workgroup: u32, rows: u32) {
     let first_unit = start / LANES + (chunk * rows * tile_rows + tile_row()) * job.tiling.period + offset;
     let end_unit = select(0u, divide_up(end, LANES), exists);
     column = Column(sample, chunk, offset, exists, vec2(start, end), first_unit, end_unit, tile_rows * job.tiling.period);
-    if (BACKWARD || LENGTHS) && !ROW_SETS {
+    if BACKWARD || LENGTHS {
         column_coefficients = unit_coefficients(first_unit, sample);
     }
 }
 
 fn column_terms(unit: u32, quad: u32, operands: Operands, masked: bool) -> Terms {
-    var coefficients = column_coefficients[quad];
-    if ROW_SETS {
+    var coefficients = in_row_of(unit, column_coefficients[quad]);
+    if ROW_SETS && !is_in_one_row() {
         coefficients = quad_coefficients(unit * LANES + quad * 4u, column.sample);
     }
     return terms_within(unit, quad, operands, coefficients, column.bounds, masked);

@@ -8,7 +8,7 @@ use crate::{Error, Result};
 #[non_exhaustive]
 pub enum Strategy {
     /// Fused where the sets fit on chip and there are enough of them to fill the GPU, or the tensor
-    /// is small. Otherwise split. It depends only on the descriptions and the [`Target`].
+    /// is small. Otherwise, and on software adapters, split. It depends only on the descriptions and the [`Target`].
     #[default]
     Auto,
     /// `compute_mean_var`, a merge, and a normalize pass: two reads and one write.
@@ -62,7 +62,9 @@ impl Target {
 
     /// Invocations in every workgroup: 64 or 256.
     pub(crate) fn workgroup(&self) -> usize {
-        if !self.software && self.allows_workgroup(256) { 256 } else { 64 }
+        // Software is faster with few invocations, but a fused kernel holds more with many.
+        let wants_many = !self.software || self.strategy == Strategy::Fused;
+        if wants_many && self.allows_workgroup(256) { 256 } else { 64 }
     }
 
     fn allows_workgroup(&self, size: u32) -> bool {

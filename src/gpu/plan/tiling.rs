@@ -153,6 +153,7 @@ impl Place<'_> {
         let batch_rows = 4 * workgroup / team;
         let chunks = rows.div_ceil(batch_rows * most);
         let mut step = self.step(Stage::ReduceColumns, table, ports);
+        step.switches.ragged = step.switches.row_sets && self.splits_units(size.width());
         let tiling = &mut step.job.tiling;
         (tiling.team, tiling.tile_units, tiling.period) = (team as u32, team as u32, period as u32);
         (tiling.chunks, tiling.rounds) = (chunks as u32, rows.div_ceil(batch_rows * chunks) as u32);
@@ -181,15 +182,18 @@ impl Place<'_> {
         let size = self.piece.size;
         // Neighbouring invocations take neighbouring units, at least this many.
         let across = 4 * LINE;
-        let (run, period, rounds) = if self.has_columns() && size.outer > 1 {
-            let period = self.period(8);
-            (size.sample_len(), across.next_multiple_of(period), self.rounds(2 * FULL_GRID, 4))
-        } else {
-            (size.inner, across, self.rounds(FULL_GRID, 1))
-        };
+        let row_sets = self.piece.whole.scope == Scope::Row;
+        let ragged = self.splits_units(if row_sets { size.width() } else { size.len() });
+        let (run, period, rounds) =
+            if (self.has_columns() || (row_sets && !ragged)) && size.outer > 1 {
+                let period = self.period(8);
+                (size.sample_len(), across.next_multiple_of(period), self.rounds(2 * FULL_GRID, 4))
+            } else {
+                (size.inner, across, self.rounds(FULL_GRID, 1))
+            };
         let rounds = rounds.min(self.units().div_ceil(4 * period));
         let mut step = self.step(Stage::Normalize, table, ports);
-        step.switches.ragged = self.splits_units(size.len());
+        step.switches.ragged = ragged;
         let tiling = &mut step.job.tiling;
         (tiling.run_length, tiling.period, tiling.rounds) =
             (run as u32, period as u32, rounds as u32);
@@ -233,8 +237,9 @@ impl Place<'_> {
         tiling.keeps_partials =
             (tiled.partials.len() > 0 && !tiled.step.switches.column_sums).into();
         let workgroups = tiling.workgroups as usize;
-        let fills_device = workgroups >= if self.target.software { 4 } else { FUSED_GRID };
-        let pays = fills_device || self.units() <= SMALL_SHARE * workgroups;
+        let is_busy = workgroups >= FUSED_GRID || self.units() <= SMALL_SHARE * workgroups;
+        // Software has no registers to hold a plane in, and finds it in the cache the second time.
+        let pays = is_busy && !self.target.software;
         (pays || self.target.strategy == Strategy::Fused).then_some(tiled)
     }
 
@@ -246,7 +251,7 @@ impl Place<'_> {
         }
         // Few invocations that hold much beat many that hold little.
         let units = self.run_units(run);
-        let team = self.team(units, if units > 512 || self.target.software { 8 } else { 4 });
+        let team = self.team(units, if units > 512 { 8 } else { 4 });
         let held = self.held_class(units.div_ceil(team), ports)?;
         let mut step = self.rows_step(Stage::FusedRows, table, ports, run, team);
         step.kernel.held = held as u32;
@@ -256,8 +261,7 @@ impl Place<'_> {
         let mut rounds = (lcm(run, lanes) / run).div_ceil(teams);
         // Taking long runs in turn can leave too few workgroups. A tiny second dispatch costs less.
         let starves = runs < FULL_GRID * teams * rounds && teams * rounds * units > SMALL_SHARE;
-        if rounds > 1 && starves && self.target.strategy != Strategy::Fused && !self.target.software
-        {
+        if rounds > 1 && starves && self.target.strategy != Strategy::Fused {
             (step.job.tiling.seams_apart, skipped, rounds) = (1, 0, 1);
         }
         let mut partials = Partials::default();
@@ -270,8 +274,7 @@ impl Place<'_> {
             && held <= 8
         {
             step.switches.column_sums = true;
-            let grid = if self.target.software { 16 } else { FULL_GRID / 2 };
-            rounds = runs.div_ceil(teams * grid).min(self.unit_budget() / held).min(64);
+            rounds = runs.div_ceil(teams * FULL_GRID / 2).min(self.unit_budget() / held).min(64);
             partials = Partials { lines: runs.div_ceil(teams * rounds), width: run };
         } else if self.problem.sums_parameters() && self.piece.whole.scope != Scope::Row {
             // A second reduction would read as much as splitting does.
