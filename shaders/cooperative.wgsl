@@ -33,17 +33,19 @@ fn clear_mailbox(invocation: Invocation, place: GridPlace) {
 }
 
 const NONE = 0xffffffffu;
-var<workgroup> lowest_missing: atomic<u32>;
+var<workgroup> nearest_missing: atomic<u32>;
 var<workgroup> agreed: u32;
 
-// The lowest number among the invocations with `missing`, as a value that barriers may depend on.
-fn first_missing(missing: bool) -> u32 {
-    if thread == 0u { atomicStore(&lowest_missing, NONE); }
+// The first invocation with `missing` from number `start` on, as a value that barriers may depend
+// on. Workgroups start at different numbers, so those that give up do not all read the same chunk.
+fn first_missing(missing: bool, start: u32) -> u32 {
+    if thread == 0u { atomicStore(&nearest_missing, NONE); }
     workgroupBarrier();
-    if missing { atomicMin(&lowest_missing, thread); }
+    if missing { atomicMin(&nearest_missing, (thread - start) % WORKGROUP); }
     workgroupBarrier();
-    if thread == 0u { agreed = atomicLoad(&lowest_missing); }
-    return workgroupUniformLoad(&agreed);
+    if thread == 0u { agreed = atomicLoad(&nearest_missing); }
+    let distance = workgroupUniformLoad(&agreed);
+    return select((start + distance) % WORKGROUP, NONE, distance == NONE);
 }
 
 @compute @workgroup_size(WORKGROUP)
@@ -74,7 +76,9 @@ fn cooperative(invocation: Invocation, place: GridPlace) {
             missing = any(words == vec4(0u));
             collected = ~words;
         }
-        let next = first_missing(missing);
+        // Having given up, it still looks once a turn at what others have read meanwhile.
+        patience = max(patience, min(job.tiling.patience, 1u));
+        let next = first_missing(missing, own);
         if next == NONE && chunk == own {
             break;
         }

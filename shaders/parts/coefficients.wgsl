@@ -92,8 +92,9 @@ fn statistics_of(a: SetRecord, b: SetRecord, c: SetRecord, d: SetRecord) -> Stat
     let count = vec4(a.moments.x, b.moments.x, c.moments.x, d.moments.x);
     let share = 1.0 / vec4<f32>(max(count, vec4(1u)));
     let variance = across(a.moments, b.moments, c.moments, d.moments, 3u) * share + job.eps;
-    // Infinite, NaN and negative values all compare high. An overflow must not give a plausible 0.
-    let usable = bitcast<vec4<u32>>(variance) < vec4(INFINITY_BITS);
+    // Infinite, NaN and negative values all compare high. Neither an overflow nor a record that was
+    // never written may give a plausible result.
+    let usable = (bitcast<vec4<u32>>(variance) < vec4(INFINITY_BITS)) & (count != vec4(0u));
     let rstd = select(vec4(nan()), inverseSqrt(variance), usable);
     let offset = across(a.moments, b.moments, c.moments, d.moments, 2u);
     return Statistics(

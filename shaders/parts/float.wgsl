@@ -16,9 +16,9 @@ fn nan() -> f32 {
     return bitcast<f32>(0x7fc00000u | job.zero);
 }
 
-// Returns `x`, but stops the compiler from regrouping it with the sums around it.
-fn pinned(x: f32) -> f32 {
-    return bitcast<f32>(bitcast<u32>(x) | job.zero);
+// Returns `x`, but stops the compiler from regrouping it with the arithmetic around it.
+fn pinned(x: vec4<f32>) -> vec4<f32> {
+    return bitcast<vec4<f32>>(bitcast<vec4<u32>>(x) | vec4(job.zero));
 }
 
 fn total(x: vec4<f32>) -> f32 {

@@ -11,7 +11,7 @@ struct Terms {
 
 // Subtracting before scaling keeps a constant plane exactly zero.
 fn normalized_input(operands: Operands, quad: u32, statistics: Statistics) -> vec4<f32> {
-    return (unpack(operands.input, quad) - statistics.pivot) * statistics.rstd + statistics.shift;
+    return pinned(unpack(operands.input, quad) - statistics.pivot) * statistics.rstd + statistics.shift;
 }
 
 fn before_activation(operands: Operands, quad: u32, coefficients: Coefficients) -> vec4<f32> {

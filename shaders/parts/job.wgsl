@@ -106,8 +106,9 @@ struct Tiling {
     keeps_sets: u32,
     // Cooperative: polls before a workgroup stops waiting.
     patience: u32,
-    unused_0: u32,
-    unused_1: u32,
+    // Stands in for `num_workgroups`, which naga's HLSL gets wrong outside an entry point.
+    grid_width: u32,
+    unused: u32,
 }
 
 // Partials are an array [rows, parts, results_per_row, span], summed over `parts` and `span`.
@@ -174,12 +175,11 @@ fn has(port: u32) -> bool {
 // and then refuse barriers that depend on the workgroup's number.
 struct GridPlace {
     @builtin(workgroup_id) workgroup: vec3<u32>,
-    @builtin(num_workgroups) grid: vec3<u32>,
 }
 
 // Grids too long for one dimension are folded into two, and may overshoot.
 fn workgroup_index(place: GridPlace) -> u32 {
-    return place.workgroup.y * place.grid.x + place.workgroup.x;
+    return place.workgroup.y * job.tiling.grid_width + place.workgroup.x;
 }
 
 fn divide_up(a: u32, b: u32) -> u32 {

@@ -28,7 +28,7 @@ fn moments_of(values: vec4<f32>, valid: vec4<bool>) -> Moments {
         return Moments(count, 0.0, 0.0, dot(x, x));
     }
     let pivot = select(select(select(x.w, x.z, valid.z), x.y, valid.y), x.x, valid.x);
-    let shifted = select(vec4(0.0), values - pivot, valid);
+    let shifted = select(vec4(0.0), pinned(values - pivot), valid);
     let offset = total(shifted) / f32(max(count, 1u));
     let centred = select(vec4(0.0), shifted - offset, valid);
     return Moments(count, pivot, offset, dot(centred, centred));
@@ -41,7 +41,7 @@ fn merge_moments(a: Moments, b: Moments) -> Moments {
     if !CENTRED {
         return Moments(count, 0.0, 0.0, a.m2 + b.m2);
     }
-    let gap = pinned(b.pivot - a.pivot) + (b.offset - a.offset);
+    let gap = pinned(vec4(b.pivot - a.pivot)).x + (b.offset - a.offset);
     let delta = select(0.0, gap, min(a.count, b.count) != 0u);
     let share = delta / f32(max(count, 1u));
     let from_a = a.offset + share * f32(b.count);

@@ -45,6 +45,9 @@ impl GpuNorm {
         software.ok_or_else(|| {
             Error::NoAdapter(match name {
                 Some(name) => format!("none has {name:?} in its name, as WGPU_ADAPTER_NAME asks"),
+                None if allowed != wgpu::Backends::all() => {
+                    "no driver that WGPU_BACKEND allows answered".into()
+                }
                 None => "no Vulkan, Metal, Direct3D 12, OpenGL or WebGPU driver answered".into(),
             })
         })
@@ -52,11 +55,25 @@ impl GpuNorm {
 
     /// The optional features of an adapter that make kernels faster. None is required.
     pub fn useful_features(adapter: &wgpu::Adapter) -> wgpu::Features {
-        adapter.features() & wgpu::Features::SUBGROUP
+        adapter.features() & super::target::useful_features(adapter.get_info().backend)
     }
 
     /// Raises those of your `limits` that make kernels faster, as far as the adapter allows. Larger
     /// bindings mean fewer dispatches for large tensors.
+    ///
+    /// ```
+    /// # use gpunorm::*;
+    /// # pollster::block_on(async {
+    /// # let adapter = GpuNorm::find_adapter().await?;
+    /// let descriptor = wgpu::DeviceDescriptor {
+    ///     required_features: GpuNorm::useful_features(&adapter),
+    ///     required_limits: GpuNorm::useful_limits(&adapter, wgpu::Limits::downlevel_defaults()),
+    ///     ..Default::default()
+    /// };
+    /// let (device, queue) = adapter.request_device(&descriptor).await?;
+    /// let gpu = GpuNorm::from_device(&device, &queue)?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(()) }).unwrap();
+    /// ```
     pub fn useful_limits(adapter: &wgpu::Adapter, limits: wgpu::Limits) -> wgpu::Limits {
         let best = adapter.limits();
         wgpu::Limits {

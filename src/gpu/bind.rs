@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU64;
 
-use super::job::{Job, port};
+use super::job::{Job, Tiling, port};
 use super::pipelines::Variant;
 use super::plan::{Plan, Step, Window};
 use super::shader::{Bindings, FIRST_SLOT_BINDING, MAILBOX_BINDING, TABLE_BINDING};
@@ -230,13 +230,8 @@ impl GpuNorm {
             layout: &pipeline.layout,
             entries: &entries.collect::<Vec<_>>(),
         });
-        let workgroups = step.job.tiling.workgroups;
-        let rows = workgroups
-            .div_ceil(self.shared.capabilities.limits.max_compute_workgroups_per_dimension);
-        Dispatch {
-            pipeline: pipeline.pipeline,
-            bind_group,
-            grid: [workgroups.div_ceil(rows), rows],
-        }
+        let Tiling { workgroups, grid_width, .. } = step.job.tiling;
+        let grid = [grid_width, workgroups.div_ceil(grid_width)];
+        Dispatch { pipeline: pipeline.pipeline, bind_group, grid }
     }
 }

@@ -49,7 +49,7 @@ uniform_structs! {
         workgroups: u32, team: u32, chunks: u32, rounds: u32,
         runs: u32, run_length: u32, skipped_runs: u32, period: u32,
         tile_units: u32, seams_apart: u32, partials_at: u32, keeps_partials: u32,
-        keeps_sets: u32, patience: u32, unused: [u32; 2],
+        keeps_sets: u32, patience: u32, grid_width: u32, unused: u32,
     }
     Merge {
         results: u32, results_per_row: u32, parts: u32, span: u32,

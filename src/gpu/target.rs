@@ -4,11 +4,21 @@ use super::job::Job;
 use crate::{Error, Result};
 
 /// How a layer's three stages are dispatched. Every strategy gives the right answer.
+///
+/// ```
+/// # use gpunorm::*;
+/// let gpu = GpuNorm::new()?.with_strategy(Strategy::Fused);
+/// let runs = |shape| gpu.plan(&Layer::instance(), &TensorDesc::nchw(DType::F32, shape), Pass::Forward);
+/// assert_eq!(runs([1, 64, 32, 32])?.strategy(), Strategy::Fused);
+/// assert_eq!(runs([1, 3, 1080, 1920])?.strategy(), Strategy::Split);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Strategy {
     /// Fused where the sets fit on chip and there are enough of them to fill the GPU, or the tensor
-    /// is small. Otherwise, and on software adapters, split. It depends only on the descriptions and the [`Target`].
+    /// is small. Otherwise, and on software adapters, split. It depends only on the descriptions
+    /// and the adapter.
     #[default]
     Auto,
     /// `compute_mean_var`, a merge, and a normalize pass: two reads and one write.
@@ -16,9 +26,9 @@ pub enum Strategy {
     /// One dispatch with one read and one write. Falls back to split where a set does not fit on
     /// chip.
     Fused,
-    /// One read and one write for contiguous sets of up to 16 MiB, which several workgroups hold
-    /// between them. Forward only, not in place, and not on software adapters. Where it does not
-    /// apply, this is the same as `Fused`. `Auto` never picks it.
+    /// Like `Auto`, but a forward pass on a hardware GPU also takes one read and one write for
+    /// contiguous sets of up to 16 MiB, which several workgroups hold between them. Such a plan
+    /// cannot be bound in place.
     Cooperative,
 }
 
@@ -33,15 +43,18 @@ impl std::fmt::Display for Strategy {
     }
 }
 
-/// All that the planner knows of a device. The default is a GPU with WebGPU's default limits.
+/// All that the planner knows of a device, so that [`Plan::new`](crate::Plan::new) needs none. The
+/// default is a GPU with WebGPU's default limits.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Target {
     /// The limits to stay within.
     pub limits: wgpu::Limits,
     /// Whether kernels may use subgroup operations. The results have the same bits either way.
+    #[doc(hidden)]
     pub subgroups: bool,
     /// Whether the device is a CPU, such as lavapipe, which wants few invocations that do much.
+    #[doc(hidden)]
     pub software: bool,
     /// The strategy to ask for.
     pub strategy: Strategy,
@@ -50,12 +63,21 @@ pub struct Target {
 /// Bytes in a unit of a tensor, and in an entry of the table.
 pub(crate) const UNIT: usize = 16;
 
+/// The most workgroups along one dimension of a grid.
+pub(crate) const GRID_SIDE: u32 = 1 << 15;
+
+/// naga's HLSL does not supply subgroup builtins that are members of a struct, as ours are.
+pub(super) fn useful_features(backend: wgpu::Backend) -> wgpu::Features {
+    if backend == wgpu::Backend::Dx12 { wgpu::Features::empty() } else { wgpu::Features::SUBGROUP }
+}
+
 impl Target {
     pub(crate) fn of(device: &wgpu::Device) -> Self {
+        let info = device.adapter_info();
         Self {
             limits: device.limits(),
-            subgroups: device.features().contains(wgpu::Features::SUBGROUP),
-            software: device.adapter_info().device_type == wgpu::DeviceType::Cpu,
+            subgroups: device.features().intersects(useful_features(info.backend)),
+            software: info.device_type == wgpu::DeviceType::Cpu,
             strategy: Strategy::Auto,
         }
     }
@@ -100,7 +122,7 @@ impl Target {
             "4 storage buffers are needed"
         } else if self.binding_bytes() < 16 * self.alignment() {
             "storage bindings are too small"
-        } else if limits.max_compute_workgroups_per_dimension < 1 << 15 {
+        } else if limits.max_compute_workgroups_per_dimension < GRID_SIDE {
             "32768 workgroups per dimension are needed"
         } else if limits.max_uniform_buffer_binding_size < size_of::<Job>() as u64 {
             "uniform bindings of 1 KiB are needed"

@@ -6,7 +6,7 @@ use super::Table;
 use crate::geometry::{Piece, Scope};
 use crate::gpu::job::{self, Job, port};
 use crate::gpu::shader::{Kernel, Stage, Switches, activation_code};
-use crate::gpu::target::UNIT;
+use crate::gpu::target::{GRID_SIDE, UNIT};
 use crate::problem::Problem;
 use crate::tensor::View;
 use crate::{DType, Operand, Param, Strategy, Target};
@@ -67,7 +67,9 @@ impl Step {
 
     /// Sizes the grid for this many invocations.
     pub fn spread(mut self, invocations: usize) -> Self {
-        self.job.tiling.workgroups = invocations.div_ceil(self.kernel.workgroup as usize) as u32;
+        let workgroups = invocations.div_ceil(self.kernel.workgroup as usize) as u32;
+        self.job.tiling.workgroups = workgroups;
+        self.job.tiling.grid_width = workgroups.div_ceil(workgroups.div_ceil(GRID_SIDE));
         self
     }
 

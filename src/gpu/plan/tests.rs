@@ -58,7 +58,7 @@ fn iterations(step: &Step) -> usize {
         Stage::Merge => (merge.parts * merge.span / tiling.team) as usize,
         Stage::FusedRows | Stage::FusedColumns => rounds.max(1) * (held * per_unit + 9),
         Stage::Cooperative => {
-            chunks * (held * per_unit / step.windows().count() + 12) + tiling.patience as usize
+            chunks * (held * per_unit / step.windows().count() + 14) + tiling.patience as usize
         }
         _ => 4 * rounds * per_unit,
     }

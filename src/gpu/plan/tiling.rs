@@ -296,6 +296,8 @@ impl Place<'_> {
             || spans_samples
             || self.splits_units(size.width())
             || !parameters_aligned
+            // The rows past a tile's last must still have numbers that fit 32 bits.
+            || size.width() > 1 << 26
         {
             return None;
         }
