@@ -23,7 +23,7 @@ enum Memory {
 
 pub fn all() -> Vec<Check> {
     let mut checks = Vec::new();
-    for case in sampler() {
+    for case in sampler(1) {
         for strategy in [Strategy::Split, Strategy::Fused] {
             checks.push(Check { case: case.clone(), strategy, memory: Memory::Slices });
         }
