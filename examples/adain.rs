@@ -1,11 +1,13 @@
 //! Moves one PNG's colour statistics onto another, by adaptive instance norm (AdaIN).
 //!
 //! `cargo run --release --example adain -- content.png style.png result.png`
+//!
+//! The result has 8-bit samples, the content's alpha, and none of its metadata.
 
 use std::fs::File;
 use std::io::BufReader;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use gpunorm::{Activation, DType, GpuNorm, Layer, Moments, Pass, Slices, TensorDesc};
 
 struct Image {
@@ -40,6 +42,18 @@ impl Image {
         TensorDesc::nhwc(DType::F32, [1, pixels, 3]).strides(0, [pixels * 4, 4, 1])
     }
 
+    /// The statistics of each colour. What lies under fully transparent pixels is left out.
+    fn statistics(&self, gpu: &GpuNorm) -> Result<[Moments; 3]> {
+        let visible = self.rgba.chunks(4).filter(|pixel| pixel[3] > 0.0);
+        let colours: Vec<f32> = visible.flat_map(|pixel| &pixel[..3]).copied().collect();
+        ensure!(!colours.is_empty(), "the image is wholly transparent");
+        let tensor = TensorDesc::nhwc(DType::F32, [1, colours.len() / 3, 3]);
+        let mut statistics = [Moments::default(); 3];
+        let slices = Slices::new(&colours).statistics_out(&mut statistics);
+        gpu.run_blocking(&Layer::instance(), &tensor, Pass::Statistics, slices)?;
+        Ok(statistics)
+    }
+
     fn save(&self, path: &str) -> Result<()> {
         let mut encoder = png::Encoder::new(File::create(path)?, self.width, self.height);
         encoder.set_color(png::ColorType::Rgba);
@@ -54,23 +68,20 @@ fn main() -> Result<()> {
     let [_, content, style, result] = &std::env::args().collect::<Vec<_>>()[..] else {
         bail!("give three files: content.png style.png result.png");
     };
-    let open = |path: &String| Image::open(path).context(path.clone());
-    let (mut content, style) = (open(content)?, open(style)?);
     let gpu = GpuNorm::new()?;
-
-    let mut wanted = [Moments::default(); 3];
-    let slices = Slices::new(&style.rgba).statistics_out(&mut wanted);
-    gpu.run_blocking(&Layer::instance(), &style.colours(), Pass::Statistics, slices)?;
+    let study = |path: &str| -> Result<_> {
+        let image = Image::open(path)?;
+        Ok((image.statistics(&gpu)?, image))
+    };
+    let (present, mut image) = study(content).context(content.clone())?;
+    let (wanted, _) = study(style).context(style.clone())?;
 
     let adain = Layer::instance()
         .scale(wanted.map(|colour| colour.variance().sqrt() as f32))
         .bias(wanted.map(|colour| colour.mean() as f32))
         .activation(Activation::Clamp(0.0, 255.0));
-    gpu.run_blocking(
-        &adain,
-        &content.colours(),
-        Pass::Forward,
-        Slices::in_place(&mut content.rgba),
-    )?;
-    content.save(result).context(result.clone())
+    let colours = image.colours();
+    let slices = Slices::in_place(&mut image.rgba).statistics(&present);
+    gpu.run_blocking(&adain, &colours, Pass::Normalize, slices)?;
+    image.save(result).context(result.clone())
 }

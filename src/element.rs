@@ -3,6 +3,11 @@
 use half::{bf16, f16};
 
 /// How a tensor's elements are stored. Arithmetic and statistics are always `f32`.
+///
+/// ```
+/// # use gpunorm::*;
+/// assert_eq!((bf16::DTYPE, bf16::DTYPE.size()), (DType::BF16, 2));
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum DType {
     /// IEEE 754 single precision.

@@ -6,6 +6,14 @@ use crate::{DType, Operand};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call failed. Bad input is found before anything is written.
+///
+/// ```
+/// # use gpunorm::*;
+/// let tensor = TensorDesc::nchw(DType::F32, [1, 3, 8]);
+/// let error = Layer::instance().bias([0.0, 1.0]).validate(&tensor).unwrap_err();
+/// assert!(matches!(error, Error::Length { operand: Operand::Bias, .. }));
+/// assert_eq!(error.to_string(), "bias has 2 elements, but needs 3");
+/// ```
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the messages explain the fields")]
@@ -23,8 +31,11 @@ pub enum Error {
     #[error("eps must be finite and not negative, but is {0}")]
     Epsilon(f32),
     /// Momentum is outside 0 to 1.
-    #[error("momentum must be between 0 and 1, but is {0}")]
-    Momentum(f32),
+    #[error("momentum must be between 0 and 1")]
+    Momentum,
+    /// A given variance is so negative that adding epsilon leaves it so.
+    #[error("channel {channel} has the negative variance {var}")]
+    NegativeVariance { channel: usize, var: f32 },
     /// The activation's slope or bounds make no sense.
     #[error("bad activation: {0}")]
     Activation(&'static str),

@@ -1,9 +1,7 @@
 //! Describes a normalization layer.
 
-use std::sync::Arc;
-
 use crate::problem::Problem;
-use crate::{DType, Element, Pass, Result, TensorDesc};
+use crate::{Activation, Lengths, Param, Pass, Result, Running, TensorDesc};
 
 /// A normalization layer. Every layer computes
 ///
@@ -57,11 +55,29 @@ impl Layer {
     }
 
     /// Instance norm: statistics for each sample and channel, in the order `[N, C]`.
+    ///
+    /// ```
+    /// # use gpunorm::*;
+    /// let layer = Layer::instance().eps(0.0);
+    /// let tensor = TensorDesc::nchw(DType::F32, [1, 2, 2]);
+    /// let y = CpuNorm::new().normalize(&layer, &tensor, &[1f32, 3.0, 18.0, 10.0])?;
+    /// assert_eq!(y, [-1.0, 1.0, 1.0, -1.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn instance() -> Self {
         Self::new(Kind::Instance)
     }
 
     /// Batch norm for inference, with a given mean and variance for each channel.
+    ///
+    /// ```
+    /// # use gpunorm::*;
+    /// let layer = Layer::batch([1.0, 10.0], [4.0, 16.0]).eps(0.0);
+    /// let tensor = TensorDesc::nchw(DType::F32, [1, 2]);
+    /// let y = CpuNorm::new().normalize(&layer, &tensor, &[5f32, 6.0])?;
+    /// assert_eq!(y, [2.0, -1.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn batch(mean: impl Into<Param>, var: impl Into<Param>) -> Self {
         Self::new(Kind::Batch { mean: mean.into(), var: var.into() })
     }
@@ -69,11 +85,29 @@ impl Layer {
     /// Batch norm for training: statistics for each channel, over the whole batch.
     ///
     /// Add [`running`](Self::running) to update running statistics.
+    ///
+    /// ```
+    /// # use gpunorm::*;
+    /// let layer = Layer::batch_training().eps(0.0);
+    /// let tensor = TensorDesc::nchw(DType::F32, [2, 2]);
+    /// let y = CpuNorm::new().normalize(&layer, &tensor, &[1f32, 18.0, 3.0, 10.0])?;
+    /// assert_eq!(y, [-1.0, 1.0, 1.0, -1.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn batch_training() -> Self {
         Self::new(Kind::BatchTraining)
     }
 
     /// Group norm: statistics for each sample and group of channels, in the order `[N, groups]`.
+    ///
+    /// ```
+    /// # use gpunorm::*;
+    /// let layer = Layer::group(2).eps(0.0);
+    /// let tensor = TensorDesc::nchw(DType::F32, [1, 4]);
+    /// let y = CpuNorm::new().normalize(&layer, &tensor, &[1f32, 3.0, 18.0, 10.0])?;
+    /// assert_eq!(y, [-1.0, 1.0, 1.0, -1.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn group(groups: usize) -> Self {
         Self::new(Kind::Group(groups))
     }
@@ -81,12 +115,30 @@ impl Layer {
     /// Layer norm over `axis` and all axes after it. `-1` is the last axis.
     ///
     /// Each element of those axes counts as a channel, with its own scale and bias.
+    ///
+    /// ```
+    /// # use gpunorm::*;
+    /// let layer = Layer::layer(-1).scale([1.0, 5.0]).eps(0.0);
+    /// let tensor = TensorDesc::nchw(DType::F32, [2, 2]);
+    /// let y = CpuNorm::new().normalize(&layer, &tensor, &[1f32, 3.0, 18.0, 10.0])?;
+    /// assert_eq!(y, [-1.0, 5.0, 1.0, -5.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     #[expect(clippy::self_named_constructors, reason = "it is the layer's name")]
     pub fn layer(axis: isize) -> Self {
         Self::new(Kind::Trailing { axis, centred: true })
     }
 
     /// RMS norm: like [`layer`](Self::layer), with `mean = 0` and `var = mean(x²)`.
+    ///
+    /// ```
+    /// # use gpunorm::*;
+    /// let layer = Layer::rms(-1).eps(0.0);
+    /// let tensor = TensorDesc::nchw(DType::F32, [1, 4]);
+    /// let y = CpuNorm::new().normalize(&layer, &tensor, &[4f32, 0.0, 0.0, 0.0])?;
+    /// assert_eq!(y, [2.0, 0.0, 0.0, 0.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn rms(axis: isize) -> Self {
         Self::new(Kind::Trailing { axis, centred: false })
     }
@@ -112,6 +164,16 @@ impl Layer {
     }
 
     /// Adds a second tensor before the activation. It is given with the input.
+    ///
+    /// ```
+    /// # use gpunorm::*;
+    /// let layer = Layer::layer(-1).eps(0.0).residual();
+    /// let (mut x, skip) = ([1f32, 3.0], [10.0, 20.0]);
+    /// let slices = Slices::in_place(&mut x).residual(&skip);
+    /// CpuNorm::new().run(&layer, &TensorDesc::nchw(DType::F32, [2]), Pass::Forward, slices)?;
+    /// assert_eq!(x, [9.0, 21.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn residual(self) -> Self {
         Self { residual: true, ..self }
     }
@@ -146,117 +208,5 @@ impl Layer {
     /// As for [`validate`](Self::validate).
     pub fn statistics_len(&self, tensor: &TensorDesc) -> Result<usize> {
         Ok(Problem::new(self, tensor, Pass::Forward)?.geometry.sets())
-    }
-}
-
-/// A scale, a bias, or a given mean or variance.
-///
-/// Numbers, slices, arrays and vectors of any [`Element`] convert to it.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub enum Param {
-    /// One number for all channels.
-    Scalar(f32),
-    /// One value per channel. A scale or bias may instead have `[N, C]` values, one set per sample.
-    Values(Arc<[f32]>),
-    /// One value per channel, in a GPU buffer that is given to [`bind`](crate::GpuNorm::bind) and
-    /// read each time the layer runs.
-    Buffer(DType),
-    /// Like [`Buffer`](Self::Buffer), with `[N, C]` values.
-    BufferPerSample(DType),
-}
-
-impl From<f32> for Param {
-    fn from(value: f32) -> Self {
-        Self::Scalar(value)
-    }
-}
-
-impl<T: Element> From<&[T]> for Param {
-    fn from(values: &[T]) -> Self {
-        Self::Values(values.iter().map(|&value| value.into()).collect())
-    }
-}
-
-impl<T: Element> From<&Vec<T>> for Param {
-    fn from(values: &Vec<T>) -> Self {
-        values.as_slice().into()
-    }
-}
-
-impl<T: Element> From<Vec<T>> for Param {
-    fn from(values: Vec<T>) -> Self {
-        values.as_slice().into()
-    }
-}
-
-impl<T: Element, const N: usize> From<[T; N]> for Param {
-    fn from(values: [T; N]) -> Self {
-        values.as_slice().into()
-    }
-}
-
-/// The valid length of each sample. Slices, arrays and vectors of `u32` convert to it.
-#[derive(Clone, Debug)]
-pub enum Lengths {
-    /// One length per sample.
-    Values(Arc<[u32]>),
-    /// One `u32` per sample, in a GPU buffer that is read each time the layer runs. The host cannot
-    /// check these, so a length past the axis counts as the whole axis.
-    Buffer,
-}
-
-impl<T: AsRef<[u32]>> From<T> for Lengths {
-    fn from(values: T) -> Self {
-        Self::Values(values.as_ref().into())
-    }
-}
-
-/// A function applied to each result. All of them keep NaN.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub enum Activation {
-    /// `z`
-    #[default]
-    Identity,
-    /// `max(z, 0)`
-    Relu,
-    /// `z` if positive, otherwise `z` times this slope.
-    LeakyRelu(f32),
-    /// `z` held between these bounds. ReLU6 is `Clamp(0.0, 6.0)`.
-    Clamp(f32, f32),
-    /// `z / (1 + exp(-z))`
-    Silu,
-    /// `z * (1 + erf(z / sqrt(2))) / 2`
-    Gelu,
-    /// `z * (1 + tanh(sqrt(2 / π) * (z + 0.044715 * z³))) / 2`
-    GeluTanh,
-}
-
-/// How running statistics follow the batch's: `running = (1 - weight) * running + weight * batch`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Running {
-    /// The weight of the batch, from 0 to 1.
-    pub weight: f32,
-    /// Whether the batch's variance is divided by `count - 1` rather than `count`.
-    pub unbiased: bool,
-}
-
-impl Running {
-    /// PyTorch's convention: `momentum` weighs the batch, and the variance is unbiased.
-    pub fn pytorch(momentum: f32) -> Self {
-        Self { weight: momentum, unbiased: true }
-    }
-
-    /// ONNX's convention: `momentum` weighs the old value, and the variance is biased.
-    pub fn onnx(momentum: f32) -> Self {
-        Self { weight: 1.0 - momentum, unbiased: false }
-    }
-}
-
-impl Default for Running {
-    /// PyTorch's default: a momentum of 0.1.
-    fn default() -> Self {
-        Self::pytorch(0.1)
     }
 }

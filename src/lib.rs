@@ -24,6 +24,7 @@
 #![deny(unsafe_code)]
 #![warn(missing_docs, clippy::missing_errors_doc)]
 
+mod activation;
 #[cfg(feature = "cpu")]
 mod auto;
 #[cfg(feature = "cpu")]
@@ -34,22 +35,27 @@ mod geometry;
 mod gpu;
 mod layer;
 mod moments;
+mod param;
 mod pass;
 mod problem;
+mod running;
 mod slices;
 mod tensor;
 
 pub use half::{bf16, f16};
 pub use wgpu;
 
+pub use activation::Activation;
 pub use element::{DType, Element};
 pub use error::{Error, Result};
 pub use gpu::{Bound, BufferRange, Buffers, GpuNorm, Plan, Strategy, Target};
 #[doc(hidden)]
 pub use gpu::{ShaderVariant, shader_variants};
-pub use layer::{Activation, Layer, Lengths, Param, Running};
+pub use layer::Layer;
 pub use moments::Moments;
+pub use param::{Lengths, Param};
 pub use pass::{Gradients, Operand, Pass};
+pub use running::Running;
 pub use slices::Slices;
 pub use tensor::{Layout, TensorDesc};
 #[cfg(feature = "cpu")]

@@ -4,6 +4,19 @@
 ///
 /// Every pass reads the input. The others that it needs are listed here, besides the residual if
 /// the layer has one and any parameters that live in buffers.
+///
+/// ```
+/// # use gpunorm::*;
+/// let (cpu, layer) = (CpuNorm::new(), Layer::instance().eps(0.0));
+/// let tensor = TensorDesc::nchw(DType::F32, [1, 1, 2]);
+/// let mut seen = [Moments::default()];
+/// cpu.run(&layer, &tensor, Pass::Statistics, Slices::new(&[1f32, 5.0]).statistics_out(&mut seen))?;
+///
+/// let mut other = [3f32, 7.0];
+/// cpu.run(&layer, &tensor, Pass::Normalize, Slices::in_place(&mut other).statistics(&seen))?;
+/// assert_eq!(other, [0.0, 2.0]);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Pass {
@@ -22,6 +35,8 @@ pub enum Pass {
 }
 
 /// Which gradients a backward pass writes. The others cost nothing.
+///
+/// A scale or bias that is one number for all channels has no gradient.
 ///
 /// ```
 /// use gpunorm::Gradients;
@@ -43,8 +58,10 @@ pub struct Gradients {
 impl Gradients {
     /// Only the input's gradient.
     pub const INPUT: Self = Self { input: true, residual: false, scale: false, bias: false };
+    /// The gradients of the input and the scale, for a layer with no bias.
+    pub const INPUT_SCALE: Self = Self { scale: true, ..Self::INPUT };
     /// The gradients of the input, the scale and the bias.
-    pub const INPUT_SCALE_BIAS: Self = Self { scale: true, bias: true, ..Self::INPUT };
+    pub const INPUT_SCALE_BIAS: Self = Self { bias: true, ..Self::INPUT_SCALE };
 }
 
 /// Names one of a pass's arrays in an [`Error`](crate::Error).

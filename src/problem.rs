@@ -246,8 +246,13 @@ fn check_numbers(layer: &Layer) -> Result<()> {
     if !(layer.eps.is_finite() && layer.eps >= 0.0) {
         return Err(Error::Epsilon(layer.eps));
     }
-    if let Some(running) = layer.running.filter(|running| !(0.0..=1.0).contains(&running.weight)) {
-        return Err(Error::Momentum(running.weight));
+    if layer.running.is_some_and(|running| !(0.0..=1.0).contains(&running.weight)) {
+        return Err(Error::Momentum);
+    }
+    if let Kind::Batch { var, .. } = &layer.kind
+        && let Some(channel) = var.on_host().iter().position(|var| var + layer.eps < 0.0)
+    {
+        return Err(Error::NegativeVariance { channel, var: var.on_host()[channel] });
     }
     match layer.activation {
         Activation::LeakyRelu(slope) if !slope.is_finite() => {
@@ -284,7 +289,7 @@ fn geometry(layer: &Layer, tensor: &TensorDesc) -> Result<Geometry> {
     let (outer, inner) = if channels_last { (plane, 1) } else { (1, plane) };
     let (groups, group, scope) = match layer.kind {
         Kind::Group(groups)
-            if !(1..=channels.max(1)).contains(&groups) || channels % groups != 0 =>
+            if groups == 0 || channels % groups != 0 || groups.checked_mul(shape[0]).is_none() =>
         {
             return Err(Error::Groups { groups, channels });
         }

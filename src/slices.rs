@@ -50,8 +50,12 @@ impl<'a, T: Element> Slices<'a, T> {
         slices
     }
 
-    /// Where the result goes.
-    pub fn output(self, output: &'a mut [T]) -> Self {
+    /// Where the result goes. After [`in_place`](Self::in_place), the first slice is only read.
+    pub fn output(mut self, output: &'a mut [T]) -> Self {
+        if let Some(HostArray::SameAsOutput) = self.arrays.get(Operand::Input) {
+            let input = self.arrays.take_mut(Operand::Output);
+            self.arrays.insert(Operand::Input, HostArray::Shared(input));
+        }
         self.writes(Operand::Output, output)
     }
 
@@ -142,11 +146,25 @@ impl<'a, T: Element> Slices<'a, T> {
                 return Err(Error::Length { operand, expected: need.view.span, actual });
             }
         }
+        self.check_statistics(&problem)?;
         Ok(problem)
+    }
+
+    /// Without padding every set has elements, so an empty record was never filled in.
+    fn check_statistics(&self, problem: &Problem) -> Result<()> {
+        let must_be_filled = !problem.computes_moments()
+            && problem.padding.is_none()
+            && problem.geometry.size.len() > 0;
+        let records: &[Moments] = self.arrays.values(Operand::Statistics);
+        if must_be_filled && records.iter().any(|record| record.count == 0) {
+            let reason = "have a record with no elements; an earlier pass must write them";
+            return Err(Error::Unsupported { operand: Operand::Statistics, reason });
+        }
+        Ok(())
     }
 }
 
-impl OperandMap<HostArray<'_>> {
+impl<'a> OperandMap<HostArray<'a>> {
     /// An operand's bytes, or none if it was not given.
     pub fn bytes(&self, operand: Operand) -> &[u8] {
         match self.get(operand) {
@@ -157,9 +175,23 @@ impl OperandMap<HostArray<'_>> {
         }
     }
 
+    pub fn values<V: bytemuck::Pod>(&self, operand: Operand) -> &[V] {
+        let bytes = self.bytes(operand);
+        // An empty slice of bytes need not be aligned.
+        if bytes.is_empty() { &[] } else { bytemuck::cast_slice(bytes) }
+    }
+
     pub fn bytes_mut(&mut self, operand: Operand) -> &mut [u8] {
         match self.get_mut(operand) {
             Some(HostArray::Exclusive(bytes)) => bytes,
+            _ => &mut [],
+        }
+    }
+
+    /// Takes a written operand's slice, and leaves an empty one.
+    pub fn take_mut<V: bytemuck::Pod>(&mut self, operand: Operand) -> &'a mut [V] {
+        match self.get_mut(operand) {
+            Some(HostArray::Exclusive(bytes)) => bytemuck::cast_slice_mut(std::mem::take(bytes)),
             _ => &mut [],
         }
     }

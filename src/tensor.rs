@@ -83,7 +83,8 @@ impl TensorDesc {
         &self.shape
     }
 
-    /// Bytes to allocate for a dense GPU buffer of this shape, rounded up to 16.
+    /// Bytes to allocate for a dense GPU buffer of this shape, rounded up to 16. Strides are not
+    /// counted.
     ///
     /// A buffer that is only rounded up to 4 also works, through slower word-wide kernels.
     pub fn buffer_size(&self) -> u64 {

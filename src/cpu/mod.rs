@@ -162,21 +162,6 @@ impl CpuNorm {
     }
 }
 
-impl<'a> OperandMap<HostArray<'a>> {
-    fn values<V: bytemuck::Pod>(&self, operand: Operand) -> &[V] {
-        let bytes = self.bytes(operand);
-        // An empty slice of bytes need not be aligned.
-        if bytes.is_empty() { &[] } else { bytemuck::cast_slice(bytes) }
-    }
-
-    fn take_mut<V: bytemuck::Pod>(&mut self, operand: Operand) -> &'a mut [V] {
-        match self.get_mut(operand) {
-            Some(HostArray::Exclusive(bytes)) => bytemuck::cast_slice_mut(std::mem::take(bytes)),
-            _ => &mut [],
-        }
-    }
-}
-
 /// A tensor's elements without gaps.
 fn read<'a, T: Element>(
     problem: &Problem,

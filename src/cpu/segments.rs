@@ -111,8 +111,8 @@ pub(super) struct Statistics<C = f32> {
 impl Statistics {
     #[inline]
     pub fn new(moments: Moments, problem: &Problem) -> Self {
-        let variance = moments.m2 / moments.count.max(1) as f32 + problem.layer.eps;
-        // An overflow must not give a plausible 0.
+        // Neither an empty record nor an overflow may give a plausible result.
+        let variance = moments.m2 / moments.count as f32 + problem.layer.eps;
         let rstd = if variance == f32::INFINITY { f32::NAN } else { variance.sqrt().recip() };
         let (pivot, offset) =
             if problem.centred() { (moments.pivot, moments.offset) } else { (0.0, 0.0) };

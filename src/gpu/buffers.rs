@@ -59,6 +59,22 @@ impl BufferRange {
 /// Any of them may be disjoint parts of one buffer. To work in place, give the output the same
 /// range as the input or the residual, or `grad_input` the same as `grad_output`. Any other overlap
 /// in a buffer that is written is an error.
+///
+/// ```
+/// # use gpunorm::*;
+/// let gpu = GpuNorm::new()?;
+/// let arena = gpu.device().create_buffer(&wgpu::BufferDescriptor {
+///     label: Some("arena"),
+///     size: 4096,
+///     usage: wgpu::BufferUsages::STORAGE,
+///     mapped_at_creation: false,
+/// });
+/// let layer = Layer::rms(-1).scale(Param::Buffer(DType::F16));
+/// let plan = gpu.plan(&layer, &TensorDesc::nchw(DType::F16, [4, 128]), Pass::Forward)?;
+/// let [x, y, scale] = [0, 1024, 2048].map(|start| arena.slice(start..));
+/// let bound = gpu.bind(&plan, &Buffers::new(x).output(y).scale(scale))?;
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Buffers {
@@ -108,10 +124,6 @@ impl Buffers {
         /// The [`Moments`](crate::Moments) that the pass writes or reads: 16 bytes times
         /// [`statistics_len`](crate::Layer::statistics_len).
         statistics: Statistics,
-        /// The running mean that a layer with [`running`](crate::Layer::running) updates, in `f32`.
-        running_mean: RunningMean,
-        /// The running variance that it updates, in `f32`.
-        running_var: RunningVar,
         /// The gradient of the output.
         grad_output: GradOutput,
         /// Where the input's gradient goes.
@@ -122,6 +134,14 @@ impl Buffers {
         grad_scale: GradScale,
         /// Where the bias's gradient goes, in `f32`. It is overwritten, not added to.
         grad_bias: GradBias,
+    }
+
+    /// The statistics that a layer with [`running`](crate::Layer::running) updates: one `f32` per
+    /// channel in each.
+    pub fn running(mut self, mean: impl Into<BufferRange>, var: impl Into<BufferRange>) -> Self {
+        self.ranges.insert(Operand::RunningMean, mean.into());
+        self.ranges.insert(Operand::RunningVar, var.into());
+        self
     }
 
     /// Lends [`Plan::scratch_size`] bytes, so that binding allocates none. Nothing is kept in them
@@ -183,7 +203,9 @@ impl Claim<'_> {
     fn may_share(&self, later: &Self, plan: &Plan) -> bool {
         let harmless = match (self.operand, later.operand) {
             // A cooperating workgroup may read another's chunk at any time.
-            (Operand::Input, Operand::Output) => plan.strategy() != Strategy::Cooperative,
+            (Operand::Input, Operand::Output) => {
+                plan.steps.iter().all(|step| step.strategy() != Some(Strategy::Cooperative))
+            }
             (Operand::Residual, Operand::Output) | (Operand::GradOutput, Operand::GradInput) => {
                 true
             }

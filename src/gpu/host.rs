@@ -10,7 +10,8 @@ use crate::{
 };
 
 impl GpuNorm {
-    /// Normalizes a tensor in host memory, and returns the result.
+    /// Normalizes a tensor in host memory, and returns the result. If the output has strides, the
+    /// gaps in it are zeros.
     ///
     /// # Errors
     /// As for [`run`](Self::run).

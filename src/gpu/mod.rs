@@ -34,6 +34,16 @@ use crate::{Error, Layer, Pass, Result, TensorDesc};
 /// [`record`](Bound::record) it on every frame.
 ///
 /// Clones are cheap and share their caches. It is `Send + Sync` on native targets.
+///
+/// ```
+/// # use gpunorm::*;
+/// async fn rms_norm(gpu: &GpuNorm, row: &[f16]) -> Result<Vec<f16>> {
+///     gpu.normalize(&Layer::rms(-1), &TensorDesc::nchw(DType::F16, [row.len()]), row).await
+/// }
+/// let y = pollster::block_on(rms_norm(&GpuNorm::new()?, &[f16::from_f32(-7.0); 5]))?;
+/// assert!((y[0].to_f32() + 1.0).abs() < 1e-3);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct GpuNorm {
     shared: Arc<Shared>,
@@ -116,6 +126,7 @@ impl GpuNorm {
     ///
     /// # Errors
     /// [`Error::Limits`] if the target asks for more than this device has.
+    #[doc(hidden)]
     pub fn with_target(&self, target: Target) -> Result<Self> {
         target.check_minimum()?;
         target.check_within(&self.shared.capabilities)?;
@@ -123,6 +134,7 @@ impl GpuNorm {
     }
 
     /// What this context plans for.
+    #[doc(hidden)]
     pub fn target(&self) -> &Target {
         &self.target
     }
@@ -138,6 +150,7 @@ impl GpuNorm {
     }
 
     /// How many compiled pipelines are cached. There are never more than 512.
+    #[doc(hidden)]
     pub fn pipeline_count(&self) -> usize {
         self.shared.pipelines.len()
     }

@@ -94,16 +94,13 @@ pub fn on_buffers(
         if how.gradient_in_place && wanted.input { grad_output.clone() } else { grad_input };
     let buffers: Vec<_> = images.0.iter().map(|image| buffer(gpu, image)).collect();
 
-    let give = |given: Buffers,
-                used: bool,
-                with: fn(Buffers, gpunorm::BufferRange) -> Buffers,
-                (index, bytes): &Array| {
-        if used {
-            with(given, buffers[*index].slice(bytes.start as u64..bytes.end as u64).into())
-        } else {
-            given
-        }
-    };
+    let slice =
+        |(index, bytes): &Array| buffers[*index].slice(bytes.start as u64..bytes.end as u64);
+    let give =
+        |given: Buffers,
+         used: bool,
+         with: fn(Buffers, gpunorm::BufferRange) -> Buffers,
+         array: &Array| { if used { with(given, slice(array).into()) } else { given } };
     let source = if case.in_place { &output } else { &input };
     let mut common = Buffers::new(buffers[source.0].slice(source.1.start as u64..));
     common = give(common, case.residual, Buffers::residual, &residual);
@@ -115,8 +112,9 @@ pub fn on_buffers(
     common = give(common, !frozen, Buffers::statistics, &statistics);
     common = give(common, how.lends_scratch, Buffers::scratch, &scratch);
     let mut forward = give(common.clone(), true, Buffers::output, &output);
-    forward = give(forward, case.running.is_some(), Buffers::running_mean, &mean);
-    forward = give(forward, case.running.is_some(), Buffers::running_var, &var);
+    if case.running.is_some() {
+        forward = forward.running(slice(&mean), slice(&var));
+    }
     let mut backward = give(common, true, Buffers::grad_output, &grad_output);
     backward = give(backward, wanted.input, Buffers::grad_input, &grad_input);
     backward = give(backward, wanted.residual, Buffers::grad_residual, &grad_residual);

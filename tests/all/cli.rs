@@ -3,7 +3,8 @@
 
 use std::process::{Command, Output};
 
-use safetensors::SafeTensors;
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
 
 struct Folder(tempfile::TempDir);
 
@@ -42,6 +43,18 @@ impl Folder {
         let Output { status, stdout, stderr } = self.command(words).output().unwrap();
         assert!(status.success(), "{words}: {}", String::from_utf8_lossy(&stderr));
         String::from_utf8(stdout).unwrap()
+    }
+
+    /// What a refusal says, on a machine with no adapter.
+    fn refuse(&self, words: &str) -> String {
+        let output =
+            self.command(words).env("WGPU_ADAPTER_NAME", "no such adapter").output().unwrap();
+        let said = String::from_utf8(output.stderr).unwrap();
+        assert!(
+            matches!(output.status.code(), Some(1 | 2)) && !said.contains("Usage"),
+            "{words}: {said}"
+        );
+        said
     }
 
     fn read(&self, name: &str) -> Vec<u8> {
@@ -156,21 +169,33 @@ fn refusals_name_the_option_and_leave_the_output_alone() {
         ("group", "--input"),
     ];
     for (words, cause) in refusals {
-        let output = folder
-            .command(&format!("run {words} --output y.safetensors"))
-            .env("WGPU_ADAPTER_NAME", "no such adapter")
-            .output()
-            .unwrap();
-        let said = String::from_utf8(output.stderr).unwrap();
-        assert!(
-            matches!(output.status.code(), Some(1 | 2))
-                && said.contains(cause)
-                && !said.contains("Usage"),
-            "{words}: {said}"
-        );
+        let said = folder.refuse(&format!("run {words} --output y.safetensors"));
+        assert!(said.contains(cause), "{words}: {said}");
         assert_eq!(folder.read("y.safetensors"), b"precious");
     }
     assert_eq!(std::fs::read_dir(folder.0.path()).unwrap().count(), 5);
+}
+
+#[test]
+fn checkpoints_and_read_only_files_are_not_replaced() {
+    let folder = Folder::new();
+    let view = || TensorView::new(Dtype::F32, vec![2], &[0; 8]).unwrap();
+    let model = safetensors::serialize([("norm.bias", view()), ("a", view())], None).unwrap();
+    std::fs::write(folder.0.path().join("model.safetensors"), &model).unwrap();
+    let said = folder.refuse("run instance --input x.npy --bias model.safetensors:norm.bias --output ./model.safetensors");
+    assert!(
+        said.contains("other tensors would be lost") && folder.read("model.safetensors") == model,
+        "{said}"
+    );
+    let said = folder
+        .refuse("run instance --input x.npy --bias model.safetensors:norm.bais --output y.npy");
+    assert!(said.contains(r#"such as ["norm.bias""#), "{said}");
+
+    let path = folder.0.path().join("x.npy");
+    let mut permissions = path.metadata().unwrap().permissions();
+    permissions.set_readonly(true);
+    std::fs::set_permissions(path, permissions).unwrap();
+    assert!(folder.refuse("run instance --input x.npy --output x.npy").contains("read-only"));
 }
 
 #[test]

@@ -120,8 +120,10 @@ fn each_path_matches_f64() {
 
 #[test]
 fn bits_are_the_same_on_every_run_with_and_without_subgroups() {
-    for (case, strategy) in
-        sampler().into_iter().step_by(5).zip([Strategy::Split, Strategy::Fused].into_iter().cycle())
+    for (case, strategy) in sampler(3)
+        .into_iter()
+        .step_by(5)
+        .zip([Strategy::Split, Strategy::Fused].into_iter().cycle())
     {
         let (gpu, data) = (gpu().with_strategy(strategy), case.data());
         let run = |gpu: &GpuNorm| outcome(&case, &data, &AutoNorm::Gpu(gpu.clone()));

@@ -62,8 +62,14 @@ fn descriptions_are_checked_without_a_device() {
     );
     assert_refused!(
         Layer::batch_training().running(Running::pytorch(1.5)).validate(&tensor),
-        Error::Momentum(_)
+        Error::Momentum
     );
+    assert_refused!(
+        Layer::batch(0.0, [1f32, -1e-6, -0.5, 1.0]).validate(&tensor),
+        Error::NegativeVariance { channel: 2, .. }
+    );
+    assert_eq!(Layer::group(4).statistics_len(&nchw(&[2, 0, 5])), Ok(8));
+    assert_refused!(Layer::group(usize::MAX).validate(&nchw(&[2, 0, 5])), Error::Groups { .. });
     assert_refused!(Layer::batch_training().validate(&nchw(&[1, 3, 1])), Error::OneValuePerChannel);
     for strides in [&[20, 5][..], &[20, 4, 1], &[0, 5, 1], &[1, 2, 8]] {
         assert_refused!(
@@ -115,6 +121,16 @@ fn slices_are_checked_before_anything_is_written() {
             norm.normalize_blocking(&layer, &nchw(&[1 << 20, 1 << 20, 4]), &x),
             Error::Length { .. }
         );
+    }
+}
+
+#[test]
+fn an_output_given_after_in_place_leaves_the_input_alone() {
+    for norm in back_ends() {
+        let (mut x, mut y) = ([1f32, 3.0], [0.0; 2]);
+        let slices = Slices::in_place(&mut x).output(&mut y);
+        norm.run_blocking(&Layer::layer(0), &nchw(&[2]), Pass::Forward, slices).unwrap();
+        assert_eq!((x, y.map(f32::round)), ([1.0, 3.0], [-1.0, 1.0]));
     }
 }
 

@@ -72,6 +72,27 @@ fn each_half_of_a_split_runs_alone_on_buffers() {
 }
 
 #[test]
+fn records_that_were_never_written_give_no_plausible_result() {
+    let (layer, tensor) = (Layer::instance(), TensorDesc::nchw(DType::F32, [1, 1, 4]));
+    let unwritten = [Moments::default()];
+    for norm in back_ends() {
+        let mut x = [1f32, 2.0, 3.0, 4.0];
+        let mut run = |layer: &Layer| {
+            norm.run_blocking(
+                layer,
+                &tensor,
+                Pass::Normalize,
+                Slices::in_place(&mut x).statistics(&unwritten),
+            )
+        };
+        assert!(matches!(run(&layer), Err(Error::Unsupported { .. })));
+        // With padding, as in a buffer, the host cannot tell.
+        run(&layer.clone().lengths([3])).unwrap();
+        assert!(x[..3].iter().all(|x| x.is_nan()) && x[3] == 0.0, "{x:?}");
+    }
+}
+
+#[test]
 fn a_count_that_overflows_is_an_error() {
     let half = Moments { count: 1 << 31, ..Moments::default() };
     assert!(matches!(half.merge(half), Err(Error::TooLarge(_))));

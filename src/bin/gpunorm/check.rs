@@ -11,6 +11,9 @@ use crate::device::{DeviceName, DeviceOptions, describe};
 #[derive(clap::Args)]
 #[command(mut_arg("device", |device| device.default_value("gpu")))]
 pub struct Args {
+    /// Run each layer in all three types, not just one
+    #[arg(long)]
+    thorough: bool,
     #[command(flatten)]
     device: DeviceOptions,
 }
@@ -53,7 +56,7 @@ pub fn run(args: &Args) -> Result<()> {
         vec![("cpu".into(), norm)]
     };
 
-    let cases = sampler();
+    let cases = sampler(if args.thorough { 3 } else { 1 });
     let progress = crate::progress_bar(cases.len());
     let (mut failures, mut worst) = (Vec::new(), 0f64);
     for case in progress.wrap_iter(cases.iter()) {

@@ -89,7 +89,7 @@ impl LayerOptions {
             ensure!(!is_misplaced, message);
         }
         let momentum = self.running().weight;
-        ensure!((0.0..=1.0).contains(&momentum), blame(Error::Momentum(momentum), ""));
+        ensure!((0.0..=1.0).contains(&momentum), blame(Error::Momentum, ""));
         Ok(match self.layer {
             Instance => Kind::Instance,
             Batch if self.training => Kind::BatchTraining,
@@ -130,7 +130,8 @@ pub fn blame(error: Error, tensor: &str) -> anyhow::Error {
         Error::Axis { .. } => "--axis".into(),
         Error::Groups { .. } => "--groups".into(),
         Error::Epsilon(_) => "--eps".into(),
-        Error::Momentum(_) => "--momentum".into(),
+        Error::Momentum => "--momentum".into(),
+        Error::NegativeVariance { .. } => "--var".into(),
         Error::Activation(_) => "--slope".into(),
         Error::LengthPastAxis { .. } => "--lengths".into(),
         Error::Overlap(..) => "--in-place".into(),

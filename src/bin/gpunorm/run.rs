@@ -46,6 +46,14 @@ pub struct Args {
     device: DeviceOptions,
 }
 
+impl Args {
+    fn sources(&self) -> Vec<&str> {
+        let Self { scale, bias, mean, var, residual, lengths, grad_output, .. } = self;
+        let optional = [scale, bias, mean, var, residual, lengths, grad_output];
+        optional.into_iter().flatten().chain([&self.input]).map(String::as_str).collect()
+    }
+}
+
 /// An array of `f32`, with the shape that its file gave.
 #[derive(Clone, Default)]
 struct Array {
@@ -70,7 +78,7 @@ struct Job {
 pub fn run(args: &Args) -> Result<()> {
     let progress = crate::progress_bar(4).with_message("reading");
     let job = Job::new(args)?;
-    let output = Output::prepare(&args.output)?;
+    let output = Output::prepare(&args.output, &args.sources())?;
     if output.is_npy {
         ensure!(
             job.tensor.dtype() != DType::BF16,
@@ -324,7 +332,7 @@ fn read_lengths(file: &Tensor) -> Result<Vec<u32>> {
     let whole = |number: f64| {
         ensure!(
             f64::from(number as u32) == number,
-            "--lengths holds {number}, which is not a whole number of positions"
+            "--lengths holds {number}, but a length is a whole number from 0 to the size of the axis"
         );
         Ok(number as u32)
     };

@@ -107,11 +107,7 @@ impl<'a> Rig<'a> {
             buffers = if wanted.bias { buffers.grad_bias(grad_bias) } else { buffers };
         } else {
             buffers = buffers.output(part(&self.results[0]));
-            buffers = if case.running.is_some() {
-                buffers.running_mean(mean).running_var(var)
-            } else {
-                buffers
-            };
+            buffers = if case.running.is_some() { buffers.running(mean, var) } else { buffers };
         }
         gpu.bind(plan, &buffers)
     }

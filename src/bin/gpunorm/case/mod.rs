@@ -261,8 +261,9 @@ pub fn from_bytes(dtype: DType, bytes: &[u8]) -> Vec<f32> {
     }
 }
 
-/// Every layer with each type and layout, in shapes that reach the different kernels.
-pub fn sampler() -> Vec<Case> {
+/// Every layer in each layout, in shapes that reach the different kernels. Each comes in `types` of
+/// the three types.
+pub fn sampler(types: usize) -> Vec<Case> {
     use Activation::{Clamp, Gelu, GeluTanh, Identity, LeakyRelu, Relu, Silu};
     let layers: [(Kind, &[usize], Activation); 8] = [
         (Kind::Instance, &[2, 16, 16, 16], Identity),
@@ -276,13 +277,10 @@ pub fn sampler() -> Vec<Case> {
     ];
     let mut cases = Vec::new();
     for (index, (kind, shape, activation)) in layers.into_iter().enumerate() {
-        for (turn, dtype) in [DType::F32, DType::F16, DType::BF16].into_iter().enumerate() {
-            let layouts: &[_] = if matches!(kind, Kind::Layer(_) | Kind::Rms(_)) {
-                &[Layout::Nchw]
-            } else {
-                &[Layout::Nchw, Layout::Nhwc]
-            };
-            for &layout in layouts {
+        let layouts = if matches!(kind, Kind::Layer(_) | Kind::Rms(_)) { 1 } else { 2 };
+        for (first, layout) in [Layout::Nchw, Layout::Nhwc].into_iter().enumerate().take(layouts) {
+            for turn in (0..types).map(|turn| (index + first + turn) % 3) {
+                let dtype = [DType::F32, DType::F16, DType::BF16][turn];
                 let mean = if dtype == DType::F32 { 1e4 } else { 3.0 };
                 let case = Case {
                     activation,

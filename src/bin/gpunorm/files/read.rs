@@ -10,7 +10,7 @@ use memmap2::Mmap;
 use npyz::{Endianness, TypeChar};
 use safetensors::Dtype;
 
-use super::has_extension;
+use super::{STRATEGY_KEY, has_extension, split_name};
 
 /// How a file stores each element.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -62,13 +62,8 @@ pub struct Tensor {
 impl Tensor {
     /// Opens `FILE.npy` or `FILE.safetensors:NAME`, which `option` gave.
     pub fn open(option: &str, argument: &str) -> Result<Self> {
-        const MARK: &str = ".safetensors:";
-        let tensor = match argument
-            .to_ascii_lowercase()
-            .find(MARK)
-            .map(|at| argument.split_at(at + MARK.len() - 1))
-        {
-            Some((path, name)) => Self::safetensors(path, Some(&name[1..])),
+        let tensor = match split_name(argument) {
+            Some((path, name)) => Self::safetensors(path, Some(name)),
             None if has_extension(argument, ".safetensors") => Self::safetensors(argument, None),
             None if has_extension(argument, ".npy") => Self::npy(argument),
             None => Err(anyhow::anyhow!("expected FILE.npy or FILE.safetensors:NAME")),
@@ -118,12 +113,13 @@ impl Tensor {
         let file = map(path)?;
         let (header_len, header) = safetensors::SafeTensors::read_metadata(&file)
             .context("not a valid .safetensors file")?;
-        let names = header.offset_keys();
+        let mut names = header.offset_keys();
         let only = names.first().filter(|_| names.len() == 1).map(String::as_str);
         let Some(info) = name.or(only).and_then(|name| header.info(name)) else {
             let fault = name.map_or("name a tensor, as in FILE.safetensors:NAME".into(), |name| {
                 format!("no tensor is named {name:?}")
             });
+            names.sort_by_cached_key(|other| name.map(|name| strsim::levenshtein(name, other)));
             bail!(
                 "{fault}; the file has {}, such as {:?}",
                 names.len(),
@@ -191,10 +187,22 @@ impl Tensor {
     }
 }
 
+/// Whether a `.safetensors` file holds several tensors and is not a result of ours.
+pub(super) fn is_checkpoint(path: &str) -> Result<bool> {
+    let (_, header) = safetensors::SafeTensors::read_metadata(&map(path)?)?;
+    let is_result = header.metadata().as_ref().is_some_and(|all| all.contains_key(STRATEGY_KEY));
+    Ok(header.tensors().len() > 1 && !is_result)
+}
+
 fn map(path: &str) -> Result<Mmap> {
     let file = std::fs::File::open(path)?;
     ensure!(file.metadata()?.is_file(), "not a regular file");
     // SAFETY: the map is only read, and outputs are written by renaming, never into a mapped file.
     // Like every reader of checkpoints, this trusts other programs not to change one in use.
-    Ok(unsafe { Mmap::map(&file) }?)
+    let file = unsafe { Mmap::map(&file) }?;
+    ensure!(
+        !file.starts_with(b"version https://git-lfs"),
+        "it is a Git LFS pointer; run `git lfs pull` to fetch the data"
+    );
+    Ok(file)
 }

@@ -9,7 +9,8 @@ use npyz::WriterBuilder;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
-use super::has_extension;
+use super::read::is_checkpoint;
+use super::{STRATEGY_KEY, has_extension, split_name};
 
 pub struct Named<'a> {
     name: &'static str,
@@ -32,11 +33,12 @@ pub struct Output {
 }
 
 impl Output {
-    pub fn prepare(path: &str) -> Result<Self> {
-        Self::try_prepare(path).with_context(|| format!("--output {path}"))
+    /// `sources` are the arguments that name tensors to read.
+    pub fn prepare(path: &str, sources: &[&str]) -> Result<Self> {
+        Self::try_prepare(path, sources).with_context(|| format!("--output {path}"))
     }
 
-    fn try_prepare(name: &str) -> Result<Self> {
+    fn try_prepare(name: &str, sources: &[&str]) -> Result<Self> {
         let is_npy = has_extension(name, ".npy");
         ensure!(
             is_npy || has_extension(name, ".safetensors"),
@@ -44,7 +46,18 @@ impl Output {
         );
         // A link keeps pointing at the result.
         let path = std::fs::canonicalize(name).or_else(|_| std::path::absolute(name))?;
-        ensure!(!path.exists() || path.is_file(), "it exists and is not a regular file");
+        ensure!(!path.is_symlink(), "it is a link to a file that does not exist");
+        if let Ok(existing) = path.metadata() {
+            ensure!(existing.is_file(), "it exists and is not a regular file");
+            ensure!(!existing.permissions().readonly(), "it exists and is read-only");
+        }
+        for (source, _) in sources.iter().filter_map(|source| split_name(source)) {
+            let is_same = std::fs::canonicalize(source).is_ok_and(|source| source == path);
+            ensure!(
+                !is_same || !is_checkpoint(source)?,
+                "this run reads that file, and its other tensors would be lost"
+            );
+        }
         let folder = path.parent().unwrap_or(Path::new("."));
         ensure!(folder.is_dir(), "its folder does not exist");
         let draft = tempfile::Builder::new()
@@ -86,7 +99,7 @@ impl Output {
                 };
                 Ok((name, TensorView::new(dtype, shape.to_vec(), bytes)?))
             });
-            let metadata = [("strategy".into(), strategy.into())].into();
+            let metadata = [(STRATEGY_KEY.into(), strategy.into())].into();
             safetensors::serialize_to_file(
                 views.collect::<Result<Vec<_>>>()?,
                 Some(metadata),
