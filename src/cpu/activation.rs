@@ -52,9 +52,19 @@ fn normal<S: Simd>(z: Vector<S>) -> (Vector<S>, Vector<S>) {
 
 /// Holds `z` between two bounds, and keeps NaN.
 #[inline(always)]
-fn between<S: Simd>(z: Vector<S>, low: f32, high: f32) -> Vector<S> {
+pub(super) fn between<S: Simd>(z: Vector<S>, low: f32, high: f32) -> Vector<S> {
     let raised = z.simd_lt(low).select(Vector::splat(z.simd, low), z);
     z.simd_gt(high).select(Vector::splat(z.simd, high), raised)
+}
+
+/// The bounds of an activation that only holds values between two.
+#[inline(always)]
+pub(super) fn bounds(activation: Activation) -> Option<(f32, f32)> {
+    match activation {
+        Activation::Relu => Some((0.0, f32::INFINITY)),
+        Activation::Clamp(low, high) => Some((low, high)),
+        _ => None,
+    }
 }
 
 #[inline(always)]

@@ -4,13 +4,15 @@ use std::ops::Range;
 
 use fearless_simd::prelude::*;
 
+use super::cache::aligned_zeros;
 use super::moments::fold_tile;
-use super::segments::{Pattern, Segment, Statistics, tile_len};
-use super::spans::{Block, Context, EMPTY_BLOCK, Results, Span, Visitor, walk};
+use super::segments::{Pattern, Segment, Statistics, has_short_segments};
+use super::spans::{Block, Context, Results, Span};
+use super::tile::{SHORT_TILE, tile_len};
 use super::tree::Stretch;
 use super::vector::{Coefficient, Vector};
+use super::walk::{Visitor, walk};
 use crate::Element;
-use crate::problem::Problem;
 
 /// Writes the gradients of the input and the residual.
 struct Backward<'a, T> {
@@ -65,7 +67,7 @@ pub(super) fn write_gradients<S: Simd, T: Element>(
     walk(
         simd,
         context,
-        &mut Backward { results, frozen: context.problem.frozen(), block: EMPTY_BLOCK },
+        &mut Backward { results, frozen: context.problem.frozen(), block: Block::default() },
     );
 }
 
@@ -83,9 +85,42 @@ pub(super) struct GradientSums {
     pub parameters: Stretch<Sums>,
 }
 
-/// How the index of a parameter's sums grows with the sample: 0 unless some parameter differs by it.
-pub(super) fn parameter_stride(problem: &Problem) -> usize {
-    problem.sample_stride(&problem.layer.scale).max(problem.sample_stride(&problem.layer.bias))
+/// The sums from a segment's first set and channel on.
+struct Totals<'a> {
+    sets: &'a mut [Sums],
+    /// Empty if they are not wanted.
+    parameters: &'a mut [Sums],
+    scale: &'a [f32],
+}
+
+impl GradientSums {
+    #[inline(always)]
+    fn from<'a, T>(&'a mut self, context: &Context<'a, T>, segment: &Segment) -> Totals<'a> {
+        let first = segment.sample * context.affine.sample_stride() + segment.channel
+            - self.parameters.first;
+        Totals {
+            sets: &mut self.sets.values[segment.set..],
+            parameters: self.parameters.values.get_mut(first..).unwrap_or_default(),
+            scale: context.affine.from(segment).scale,
+        }
+    }
+}
+
+impl Totals<'_> {
+    /// Adds one channel's sums of the unscaled gradient to its set and to its parameter.
+    #[inline(always)]
+    fn add(&mut self, set: usize, channel: usize, sums: Sums) {
+        let scale = self.scale[channel];
+        self.sets[set] = add_sums(self.sets[set], [sums[0] * scale, sums[1] * scale]);
+        self.add_to_parameter(channel, sums);
+    }
+
+    #[inline(always)]
+    fn add_to_parameter(&mut self, channel: usize, sums: Sums) {
+        if let Some(parameter) = self.parameters.get_mut(channel) {
+            *parameter = add_sums(*parameter, sums);
+        }
+    }
 }
 
 struct Summing<'a, T> {
@@ -94,7 +129,7 @@ struct Summing<'a, T> {
     /// Over the segment so far: of the scaled gradient in rows, and of the unscaled one in lines.
     along: Sums,
     /// For each lane, of the unscaled gradient. Empty if it is not needed.
-    lanes: [Vec<f32>; 2],
+    lanes: [&'a mut [f32]; 2],
     block: Block,
 }
 
@@ -133,49 +168,53 @@ impl<T: Element> Visitor<T> for Summing<'_, T> {
 
     #[inline(always)]
     fn finish(&mut self, segment: &Segment) {
-        let Context { problem, piece, affine, .. } = self.context;
-        let GradientSums { sets, parameters } = &mut self.sums;
-        let scale = affine.scale.from(segment.sample, segment.channel);
-        let first = segment.sample * parameter_stride(problem) + segment.channel - parameters.first;
-        let (sets, parameters) = (
-            &mut sets.values[segment.set..],
-            parameters.values.get_mut(first..).unwrap_or_default(),
-        );
-        let along = std::mem::take(&mut self.along);
+        let (piece, along) = (self.context.piece, std::mem::take(&mut self.along));
+        let mut totals = self.sums.from(&self.context, segment);
         match Pattern::of(piece.whole) {
-            Pattern::Lines => {
-                sets[0] = add_sums(sets[0], along.map(|sum| sum * scale[0]));
-                parameters.iter_mut().take(1).for_each(|sums| *sums = add_sums(*sums, along));
-            }
+            Pattern::Lines => totals.add(0, 0, along),
             Pattern::Rows => {
-                sets[0] = add_sums(sets[0], along);
+                totals.sets[0] = add_sums(totals.sets[0], along);
                 // Rows with the same parameters go on adding to the same lanes.
-                let continues =
-                    piece.size.groups == 1 && !segment.end.is_multiple_of(piece.size.sample_len());
-                if !continues {
+                if piece.size.groups > 1 || segment.end.is_multiple_of(piece.size.sample_len()) {
                     drain_lanes(&mut self.lanes, piece.size.group, |channel, sums| {
-                        parameters[channel] = add_sums(parameters[channel], sums)
+                        totals.add_to_parameter(channel, sums)
                     });
                 }
             }
             Pattern::Columns => {
                 drain_lanes(&mut self.lanes, piece.size.channels(), |channel, sums| {
-                    let set = &mut sets[channel / piece.size.group];
-                    *set = add_sums(*set, sums.map(|sum| sum * scale[channel]));
-                    if let Some(parameter) = parameters.get_mut(channel) {
-                        *parameter = add_sums(*parameter, sums);
-                    }
+                    totals.add(channel / piece.size.group, channel, sums)
                 })
             }
         }
+    }
+
+    #[inline(always)]
+    fn finish_short(&mut self, segments: &[Segment]) {
+        let is_rows = Pattern::of(self.context.piece.whole) == Pattern::Rows;
+        let [plain, projected] = &self.lanes;
+        let len = segments[0].valid.len();
+        for (segment, (plain, projected)) in
+            segments.iter().zip(plain.chunks(len).zip(projected.chunks(len)))
+        {
+            let mut totals = self.sums.from(&self.context, segment);
+            let terms = plain.iter().zip(projected).map(|(&plain, &projected)| [plain, projected]);
+            if is_rows {
+                terms.enumerate().for_each(|(channel, sums)| totals.add(0, channel, sums));
+            } else {
+                totals.add(0, 0, terms.fold([0.0; 2], add_sums));
+            }
+        }
+        self.lanes.iter_mut().for_each(|lanes| lanes.fill(0.0));
     }
 }
 
 /// Hands over each channel's sums, and zeroes the lanes.
 #[inline(always)]
-fn drain_lanes(lanes: &mut [Vec<f32>; 2], channels: usize, mut take: impl FnMut(usize, Sums)) {
+fn drain_lanes(lanes: &mut [&mut [f32]; 2], channels: usize, mut take: impl FnMut(usize, Sums)) {
     lanes.iter_mut().for_each(|lanes| fold_tile(lanes, channels));
-    for (channel, (&plain, &projected)) in lanes[0].iter().zip(&lanes[1]).take(channels).enumerate()
+    for (channel, (&plain, &projected)) in
+        lanes[0].iter().zip(&*lanes[1]).take(channels).enumerate()
     {
         take(channel, [plain, projected]);
     }
@@ -188,7 +227,7 @@ pub(super) fn piece_gradient_sums<S: Simd, T: Element>(
     context: Context<'_, T>,
 ) -> GradientSums {
     let Context { problem, piece, .. } = context;
-    let stride = parameter_stride(problem);
+    let stride = context.affine.sample_stride();
     let first = piece.origin.samples * stride + piece.first_channel();
     let parameters = if problem.sums_parameters() {
         (piece.size.samples - 1) * stride + piece.size.channels()
@@ -196,6 +235,7 @@ pub(super) fn piece_gradient_sums<S: Simd, T: Element>(
         0
     };
     let lanes = match Pattern::of(piece.whole) {
+        _ if has_short_segments(problem, piece) => SHORT_TILE,
         Pattern::Columns => tile_len(piece),
         Pattern::Rows if parameters > 0 => piece.size.group,
         _ => 0,
@@ -204,12 +244,13 @@ pub(super) fn piece_gradient_sums<S: Simd, T: Element>(
         sets: Stretch::zeroed(piece.sets()),
         parameters: Stretch::zeroed(first..first + parameters),
     };
+    let mut stores = [Vec::new(), Vec::new()];
     let mut summing = Summing {
         context,
         sums,
         along: [0.0; 2],
-        lanes: [vec![0.0; lanes], vec![0.0; lanes]],
-        block: EMPTY_BLOCK,
+        lanes: stores.each_mut().map(|store| aligned_zeros(store, lanes, 0)),
+        block: Block::default(),
     };
     walk(simd, context, &mut summing);
     summing.sums

@@ -8,8 +8,10 @@ mod moments;
 mod segments;
 mod spans;
 mod stages;
+mod tile;
 mod tree;
 mod vector;
+mod walk;
 
 use fearless_simd::Level;
 

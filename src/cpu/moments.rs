@@ -2,12 +2,14 @@
 //!
 //! One pass sums the distances from a guess at the mean, and their squares. That is accurate if
 //! the guess is within a standard deviation. The sums themselves show when it was not,
-//! and then the block, still in the cache, is summed again around its true mean.
+//! and then the block, still in the cache, is summed again around its true mean. Short runs
+//! always take two passes, which costs them less than the check.
 
 use fearless_simd::prelude::*;
 
 use super::cache::{aligned_zeros, prefetch};
-use super::segments::{Pattern, for_segments, repeat_start, tile_len};
+use super::segments::{Pattern, for_segments};
+use super::tile::{repeat_start, tile_len};
 use super::vector::{LANES, Place, Vector, narrow, remainder, vectors, widen};
 use crate::geometry::Piece;
 use crate::problem::Problem;
@@ -15,6 +17,7 @@ use crate::{Element, Moments};
 
 /// Elements between two checks of the guess. Short sums also keep rounding errors small.
 const BLOCK: usize = 4096;
+const SHORT_RUN: usize = 128;
 /// Rows of a tile that are summed in registers, which saves stores and rounding errors.
 const ROWS: usize = 8;
 
@@ -46,10 +49,14 @@ pub(super) fn piece_moments<S: Simd, T: Element>(
         problem.padding.is_none(),
         #[inline(always)]
         |segment| {
-            let (values, sets) = (&input[segment.valid], &mut sets[segment.set..]);
+            let (values, sets) = (&input[segment.valid.clone()], &mut sets[segment.set..]);
             if values.is_empty() {
             } else if Pattern::of(piece.whole) == Pattern::Columns {
                 Columns::new(&mut stores, tile_len(piece)).add(simd, piece, values, sets);
+            } else if values.len() <= SHORT_RUN {
+                let onward = &input[segment.valid.start..];
+                sets[0] =
+                    sets[0].join(short_moments(simd, onward, values.len(), problem.centred()));
             } else {
                 sets[0] = sets[0].join(run_moments(simd, values, problem.centred()));
             }
@@ -101,12 +108,35 @@ impl<S: Simd> Distances<S> {
     }
 }
 
+/// The moments of the first `len` values. Those after them only let a whole vector be loaded.
+#[inline(always)]
+fn short_moments<S: Simd, T: Element>(simd: S, values: &[T], len: usize, centred: bool) -> Moments {
+    let (whole, last) = (vectors(values, (len - 1) / LANES), Place::nth((len - 1) / LANES, len));
+    let last_values = last.load(simd, values);
+    let (mut pivot, mut offset) = (0.0, 0.0);
+    if centred {
+        pivot = last_values[0];
+        let mut sum = last.fresh(last_values - pivot);
+        for values in whole {
+            sum += widen(simd, values) - pivot;
+        }
+        offset = sum.reduce_sum() / len as f32;
+    }
+    let distance = last.fresh(last_values - pivot - offset);
+    let mut squares = distance * distance;
+    for values in whole {
+        let distance = widen(simd, values) - pivot - offset;
+        squares = distance.mul_add(distance, squares);
+    }
+    Moments { count: len as u32, pivot, offset, m2: squares.reduce_sum() }
+}
+
 #[inline(always)]
 fn run_moments<S: Simd, T: Element>(simd: S, values: &[T], centred: bool) -> Moments {
     let mut moments = Moments::default();
     // The first guess is an element, so that a constant run has no error at all.
     let mut centre = if centred { values[0].into() } else { 0.0 };
-    if centred && values.len() > 4 * LANES {
+    if centred {
         centre += (widen(simd, &values[..LANES]) - centre).reduce_sum() / LANES as f32;
     }
     for block in values.chunks(BLOCK) {

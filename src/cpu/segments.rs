@@ -3,8 +3,9 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use super::cache::aligned_zeros;
-use super::vector::{Cyclic, LANES};
+use fearless_simd::prelude::*;
+
+use super::vector::{LANES, Vector};
 use crate::geometry::{Geometry, Piece, Scope};
 use crate::problem::Problem;
 use crate::{Lengths, Moments, Param};
@@ -86,15 +87,14 @@ pub(super) fn for_segments(
     }
 }
 
-/// The length of the rows in which a columns segment is walked: whole pixels, and if that is not
-/// too long, enough whole vectors to keep the loop over them busy.
-pub(super) fn tile_len(piece: &Piece) -> usize {
-    let (channels, pixels) = (piece.size.channels(), piece.size.outer);
-    let whole_vectors = LANES >> channels.trailing_zeros().min(LANES.ilog2());
-    let least = if channels * whole_vectors <= 2048 || pixels >= 128 { whole_vectors } else { 1 };
-    // Setting a tile up costs as much as using it several times.
-    channels
-        * 256usize.div_ceil(channels).min(pixels.div_ceil(16)).next_multiple_of(least).min(pixels)
+/// Whether the piece's segments are shorter than a vector, and can be walked many at a time.
+pub(super) fn has_short_segments(problem: &Problem, piece: &Piece) -> bool {
+    let len = match Pattern::of(piece.whole) {
+        Pattern::Lines => piece.size.inner,
+        Pattern::Rows => piece.size.group,
+        Pattern::Columns => return false,
+    };
+    len < LANES && problem.padding.is_none()
 }
 
 /// What is known of a set: the normalized value is `(x - pivot) * rstd + shift`.
@@ -123,6 +123,17 @@ impl Statistics {
             ..Self::default()
         }
     }
+
+    #[inline(always)]
+    pub fn splat<S: Simd>(self, simd: S) -> Statistics<Vector<S>> {
+        Statistics {
+            pivot: Vector::splat(simd, self.pivot),
+            rstd: Vector::splat(simd, self.rstd),
+            shift: Vector::splat(simd, self.shift),
+            mean_gradient: Vector::splat(simd, self.mean_gradient),
+            mean_projection: Vector::splat(simd, self.mean_projection),
+        }
+    }
 }
 
 /// A parameter with a value for each channel, whether or not the layer gave that many.
@@ -133,8 +144,13 @@ pub(super) struct Channels<'a> {
 
 impl<'a> Channels<'a> {
     pub fn new(problem: &Problem, param: &'a Param) -> Self {
+        let channels = problem.geometry.size.channels();
+        // A short row can then be loaded as a whole vector.
         let values = match param {
-            Param::Scalar(value) => vec![*value; problem.geometry.size.channels()].into(),
+            Param::Scalar(value) => vec![*value; channels.max(LANES)].into(),
+            Param::Values(values) if channels < LANES => {
+                [values, &[0.0; LANES][..]].concat().into()
+            }
             Param::Values(values) => values[..].into(),
             Param::Buffer(_) | Param::BufferPerSample(_) => {
                 unreachable!("calls on slices refuse these")
@@ -157,48 +173,17 @@ pub(super) struct Affine<C> {
     pub bias: C,
 }
 
-/// The coefficients of a columns segment, one for each element of a tile.
-#[derive(Default)]
-pub(super) struct Tile {
-    values: Vec<f32>,
-}
-
-impl Tile {
-    /// Lays out `N` arrays from each channel's number and statistics, aligned at index `aligned`.
+impl Affine<Channels<'_>> {
+    /// 0 unless the scale or the bias differs by sample.
     #[inline(always)]
-    pub fn fill<const N: usize>(
-        &mut self,
-        piece: &Piece,
-        sets: &[Statistics],
-        aligned: usize,
-        of: impl Fn(usize, &Statistics) -> [f32; N],
-    ) -> [Cyclic<'_>; N] {
-        let (len, size) = (tile_len(piece) + LANES, piece.size);
-        let (channels, stride) = (size.channels(), len.next_multiple_of(LANES));
-        let mut arrays =
-            aligned_zeros(&mut self.values, N * stride, aligned).chunks_exact_mut(stride);
-        let mut arrays: [&mut [f32]; N] =
-            std::array::from_fn(|_| &mut arrays.next().expect("there are N")[..len]);
-        let each_channels_set =
-            sets[..size.groups].iter().flat_map(|set| std::iter::repeat_n(set, size.group));
-        each_channels_set.enumerate().for_each(|(channel, set)| {
-            arrays
-                .iter_mut()
-                .zip(of(channel, set))
-                .for_each(|(array, value)| array[channel] = value);
-        });
-        arrays.map(|array| {
-            repeat_start(array, channels);
-            Cyclic(array)
-        })
+    pub fn sample_stride(&self) -> usize {
+        self.scale.sample_stride.max(self.bias.sample_stride)
     }
-}
 
-/// Fills a slice with copies of its first `len` values.
-pub(super) fn repeat_start(values: &mut [f32], mut len: usize) {
-    while len < values.len() {
-        let more = len.min(values.len() - len);
-        values.copy_within(..more, len);
-        len += more;
+    /// The values from a segment's first channel on.
+    #[inline(always)]
+    pub fn from(&self, segment: &Segment) -> Affine<&[f32]> {
+        let Segment { sample, channel, .. } = *segment;
+        Affine { scale: self.scale.from(sample, channel), bias: self.bias.from(sample, channel) }
     }
 }

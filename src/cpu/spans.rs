@@ -1,12 +1,12 @@
-//! Hands each span of a piece, with its coefficients, to the forward or the backward pass.
+//! A span is a stretch of elements with its coefficients. This is the formula that all passes share.
 
 use std::ops::Range;
 
 use fearless_simd::prelude::*;
 
 use super::activation::activate_block;
-use super::segments::{Affine, Channels, Pattern, Segment, Statistics, Tile, for_segments};
-use super::vector::{Coefficient, Cyclic, LANES, Place, Vector};
+use super::segments::{Affine, Channels, Segment, Statistics};
+use super::vector::{Coefficient, LANES, Place, Vector};
 use crate::geometry::Piece;
 use crate::problem::Problem;
 use crate::{Activation, Element};
@@ -92,7 +92,7 @@ impl<T: Element, A: Coefficient, B: Coefficient> Span<'_, T, A, B> {
         slopes: bool,
         block: &mut Block,
     ) {
-        let block = &mut block[..places.len()];
+        let block = &mut block.0[..places.len()];
         for (index, values) in places.zip(block.iter_mut()) {
             let place = Place::nth(index, input.len());
             let mut z = self.scaled(place, self.normalized(simd, place, input));
@@ -118,7 +118,7 @@ impl<T: Element, A: Coefficient, B: Coefficient> Span<'_, T, A, B> {
             if has_slope {
                 self.activate(simd, input, places.clone(), true, block);
             }
-            for (index, slope) in places.zip(block.iter()) {
+            for (index, slope) in places.zip(&block.0) {
                 let place = Place::nth(index, input.len());
                 let mut gradient = place.load(simd, gradient);
                 if has_slope {
@@ -130,9 +130,11 @@ impl<T: Element, A: Coefficient, B: Coefficient> Span<'_, T, A, B> {
     }
 }
 
-pub(super) type Block = [[f32; LANES]; BLOCK];
+/// Vectors on their way through an activation.
+#[derive(Default)]
+#[repr(align(64))]
+pub(super) struct Block(pub [[f32; LANES]; BLOCK]);
 const BLOCK: usize = 16;
-pub(super) const EMPTY_BLOCK: Block = [[0.0; LANES]; BLOCK];
 
 /// A span's places, a block at a time. The short block comes first, so that the two places that
 /// overlap are read together before either is written.
@@ -142,140 +144,6 @@ pub(super) fn blocks(len: usize) -> impl Iterator<Item = Range<usize>> {
     (0..places.div_ceil(BLOCK))
         .rev()
         .map(move |later| places.saturating_sub((later + 1) * BLOCK)..places - later * BLOCK)
-}
-
-/// One of the three things done with a span. Each is compiled for each pattern of coefficients.
-pub(super) trait Visitor<T> {
-    /// Whether it needs only the scaled value, so that scale and bias can join the statistics.
-    const FOLDS: bool = false;
-    /// Whether it takes a columns segment as one span, where tiles are whole vectors.
-    const CYCLES: bool = false;
-
-    /// The first element of a range at which vectors are best aligned.
-    #[inline(always)]
-    fn aligned_start(&self, _: &Range<usize>) -> usize {
-        0
-    }
-
-    fn visit<S: Simd, A: Coefficient, B: Coefficient>(
-        &mut self,
-        simd: S,
-        span: Span<'_, T, A, B>,
-        range: Range<usize>,
-    );
-
-    /// Called after the spans of each segment.
-    fn finish(&mut self, segment: &Segment);
-}
-
-#[inline(always)]
-pub(super) fn walk<S: Simd, T: Element, V: Visitor<T>>(
-    simd: S,
-    context: Context<'_, T>,
-    visitor: &mut V,
-) {
-    let Context { problem, piece, sources, sets, affine, .. } = context;
-    let activation = problem.layer.activation;
-    let pattern = Pattern::of(piece.whole);
-    let mut tile = Tile::default();
-    for_segments(
-        problem,
-        piece,
-        false,
-        #[inline(always)]
-        |segment| {
-            let (range, statistics) = (segment.valid.clone(), sets[segment.set]);
-            let (scale, bias) = (
-                affine.scale.from(segment.sample, segment.channel),
-                affine.bias.from(segment.sample, segment.channel),
-            );
-            match pattern {
-                _ if range.is_empty() => {}
-                Pattern::Lines => {
-                    let affine = Affine { scale: scale[0], bias: bias[0] };
-                    visitor.visit(
-                        simd,
-                        Span { sources: sources.part(&range), statistics, affine, activation },
-                        range,
-                    );
-                }
-                Pattern::Rows => {
-                    let affine =
-                        Affine { scale: &scale[..range.len()], bias: &bias[..range.len()] };
-                    visitor.visit(
-                        simd,
-                        Span { sources: sources.part(&range), statistics, affine, activation },
-                        range,
-                    );
-                }
-                Pattern::Columns if V::FOLDS => {
-                    let [pivot, rstd, shift] = tile.fill(
-                        piece,
-                        &sets[segment.set..],
-                        visitor.aligned_start(&range),
-                        |channel, set| {
-                            [
-                                set.pivot,
-                                set.rstd * scale[channel],
-                                set.shift * scale[channel] + bias[channel],
-                            ]
-                        },
-                    );
-                    let statistics = Statistics { pivot, rstd, shift, ..Statistics::default() };
-                    let span = Span {
-                        sources,
-                        statistics,
-                        affine: Affine { scale: 1.0, bias: 0.0 },
-                        activation,
-                    };
-                    visit_tiles(simd, visitor, span, range);
-                }
-                Pattern::Columns => {
-                    let [pivot, rstd, shift, mean_gradient, mean_projection, scale, bias] = tile
-                        .fill(
-                            piece,
-                            &sets[segment.set..],
-                            visitor.aligned_start(&range),
-                            |channel, set| {
-                                [
-                                    set.pivot,
-                                    set.rstd,
-                                    set.shift,
-                                    set.mean_gradient,
-                                    set.mean_projection,
-                                    scale[channel],
-                                    bias[channel],
-                                ]
-                            },
-                        );
-                    let statistics =
-                        Statistics { pivot, rstd, shift, mean_gradient, mean_projection };
-                    visit_tiles(
-                        simd,
-                        visitor,
-                        Span { sources, statistics, affine: Affine { scale, bias }, activation },
-                        range,
-                    );
-                }
-            }
-            visitor.finish(&segment);
-        },
-    );
-}
-
-#[inline(always)]
-fn visit_tiles<S: Simd, T: Element, B: Coefficient, V: Visitor<T>>(
-    simd: S,
-    visitor: &mut V,
-    span: Span<'_, T, Cyclic, B>,
-    range: Range<usize>,
-) {
-    let len = span.statistics.pivot.0.len() - LANES;
-    let len = if V::CYCLES && len.is_multiple_of(LANES) { range.len() } else { len };
-    for start in range.clone().step_by(len) {
-        let tile = start..range.end.min(start + len);
-        visitor.visit(simd, Span { sources: span.sources.part(&tile), ..span }, tile);
-    }
 }
 
 impl<T: Element> Results<'_, T> {

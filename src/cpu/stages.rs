@@ -9,7 +9,7 @@ use std::ops::Range;
 use fearless_simd::Level;
 
 use super::backward::{GradientSums, Sums, add_sums, piece_gradient_sums, write_gradients};
-use super::forward::{write_output, write_plain_output};
+use super::forward::{is_plain, write_output, write_plain_output};
 use super::moments::piece_moments;
 use super::segments::{Affine, Channels, Pattern, Statistics};
 use super::spans::{Context, Results, Sources};
@@ -18,7 +18,7 @@ use super::vector::dispatch;
 use crate::geometry::{Cut, Piece};
 use crate::layer::Kind;
 use crate::problem::Problem;
-use crate::{Activation, Element, Moments, Pass};
+use crate::{Element, Moments, Pass};
 
 /// Small enough for the second look at a piece to come from the nearest caches.
 const PIECE_BYTES: usize = 32 << 10;
@@ -222,7 +222,7 @@ impl<'a, T: Element> Stages<'a, T> {
             Pass::Backward(_) => {
                 dispatch!(self.level, simd => write_gradients(simd, context, results))
             }
-            _ if layer.residual || layer.activation != Activation::Identity => {
+            _ if !is_plain(layer) => {
                 dispatch!(self.level, simd => write_output(simd, context, results));
             }
             _ => {

@@ -85,10 +85,11 @@ impl Place {
 
     #[cfg_attr(not(target_arch = "wasm32"), inline(always))]
     pub fn store<S: Simd, T: Element>(self, value: Vector<S>, span: &mut [T]) {
-        let values = narrow(value);
         match span.get_mut(self.at..self.at + LANES) {
-            Some(whole) => whole.copy_from_slice(&values),
+            Some(whole) => whole.copy_from_slice(&narrow(value)),
             None => {
+                // Shared with the other arm, this would put every vector on the stack first.
+                let values = narrow(value);
                 for lane in short_lanes(span.len()) {
                     span[lane] = values[lane];
                 }

@@ -2,10 +2,10 @@
 
 use std::sync::LazyLock;
 
-use gpunorm::{AutoNorm, CpuNorm, DType};
+use gpunorm::{Activation, AutoNorm, CpuNorm, DType, Layout};
 use proptest::prelude::*;
 
-use crate::case::{Case, Kind};
+use crate::case::{Case, Kind, Reference};
 use crate::draws::{any_case, any_gaps, draws};
 use crate::placement::Placements;
 use crate::support::{LAYOUTS, assert_right, gpu, outcome};
@@ -50,13 +50,39 @@ fn work_shared_within_sets_matches_f64() {
     }
 }
 
+/// Past 24 MiB, results bypass the cache, and neighbouring spans share the vector between them.
+#[test]
+fn streamed_outputs_match_f64() {
+    let cases = [
+        Case {
+            activation: Activation::Relu,
+            ..Case::new(Kind::Layer(-1), DType::F32, Layout::Nchw, &[6400, 1001])
+        },
+        Case {
+            lengths: true,
+            ..Case::new(Kind::Instance, DType::F32, Layout::Nchw, &[900, 11, 643])
+        },
+        Case {
+            lengths: true,
+            ..Case::new(Kind::Instance, DType::F16, Layout::Nhwc, &[700, 67, 271])
+        },
+    ];
+    for case in cases {
+        let data = case.data();
+        let reference = Reference::new(&case, &data);
+        for cpu in CpuNorm::each_instruction_set() {
+            reference.verify(&outcome(&case, &data, &AutoNorm::Cpu(cpu))).unwrap();
+        }
+    }
+}
+
 proptest! {
     #![proptest_config(draws(12))]
 
     #[test]
     fn agrees_with_the_gpu(case in any_case()) {
         let data = case.data();
-        let (reference, on_gpu) = (crate::case::Reference::new(&case, &data), outcome(&case, &data, &AutoNorm::Gpu(gpu().clone())));
+        let (reference, on_gpu) = (Reference::new(&case, &data), outcome(&case, &data, &AutoNorm::Gpu(gpu().clone())));
         let step = [f32::EPSILON, 2f32.powi(-10), 2f32.powi(-7)][case.dtype as usize];
         for cpu in CpuNorm::each_instruction_set() {
             for (index, (a, b)) in outcome(&case, &data, &AutoNorm::Cpu(cpu)).output.iter().zip(&on_gpu.output).enumerate() {
