@@ -3,11 +3,33 @@
 //
 // An invocation's units are `period` apart, and it looks coefficients up again only when it leaves
 // a run. With channels first, a run is a plane. With channels last, a run is a sample, and the
-// period is a whole number of pixels, so that each lane stays in its channel.
+// period is a whole number of pixels, so that each lane stays in its channel. In layer norm, a run
+// is a row.
 
-fn finish(unit: u32, stop: u32, operands: Operands, coefficients: UnitCoefficients) {
+// The unit that the coefficients were looked up for, and whether it lies within one run.
+struct Lookup {
+    unit: u32,
+    site: Site,
+    is_whole: bool,
+    coefficients: UnitCoefficients,
+}
+
+fn look_up(unit: u32, is_whole: bool) -> Lookup {
+    return Lookup(unit, locate(unit * LANES), is_whole, unit_coefficients(unit, OWN_SAMPLE));
+}
+
+// Along a row of layer norm the statistics stay, but the parameters change.
+fn coefficients_at(unit: u32, quad: u32, lookup: Lookup) -> Coefficients {
+    if ROW_SETS && (!RAGGED || lookup.is_whole) {
+        let channel = lookup.site.channel + (unit - lookup.unit) * LANES + quad * 4u;
+        return coefficients_of(lookup.coefficients[0].statistics, vec4(lookup.site.sample), quad_from(channel), !RAGGED, vec4(0u));
+    }
+    return lookup.coefficients[quad];
+}
+
+fn finish(unit: u32, stop: u32, operands: Operands, lookup: Lookup) {
     if unit < stop {
-        let own = array(in_row_of(unit, coefficients[0]), in_row_of(unit, coefficients[1]));
+        let own = array(coefficients_at(unit, 0u, lookup), coefficients_at(unit, 1u, lookup));
         store_results(unit, unit_results(unit, operands, own), RAGGED);
     }
 }
@@ -25,22 +47,23 @@ fn normalize_units(invocation: Invocation, place: GridPlace) {
     var unit = index / period * reach + index % period;
     let end = min(unit + reach, divide_up(job.piece.end, LANES));
 
-    var coefficients: UnitCoefficients;
+    var lookup: Lookup;
     var stop = 0u;
+    var left = 0u;
     while unit < end {
         let new_run = unit >= stop;
         if new_run {
-            let left = job.tiling.run_length - (unit * LANES + job.piece.shift) % job.tiling.run_length;
+            left = job.tiling.run_length - (unit * LANES + job.piece.shift) % job.tiling.run_length;
             stop = min(unit + max(left / LANES, 1u), end);
         }
         let batch = load_batch(unit, period, stop);
         if new_run {
-            coefficients = unit_coefficients(unit, OWN_SAMPLE);
+            lookup = look_up(unit, left >= LANES);
         }
-        finish(unit, stop, batch[0], coefficients);
-        finish(unit + period, stop, batch[1], coefficients);
-        finish(unit + 2u * period, stop, batch[2], coefficients);
-        finish(unit + 3u * period, stop, batch[3], coefficients);
+        finish(unit, stop, batch[0], lookup);
+        finish(unit + period, stop, batch[1], lookup);
+        finish(unit + 2u * period, stop, batch[2], lookup);
+        finish(unit + 3u * period, stop, batch[3], lookup);
         unit += period * min(divide_up(stop - unit, period), 4u);
     }
 }
@@ -53,7 +76,7 @@ fn normalize_seams(invocation: Invocation, place: GridPlace) {
     let boundary = job.piece.lead + seam * job.tiling.run_length;
     if seam <= job.tiling.runs && boundary % LANES != 0u {
         let unit = boundary / LANES;
-        finish(unit, unit + 1u, load_operands(unit), unit_coefficients(unit, OWN_SAMPLE));
+        finish(unit, unit + 1u, load_operands(unit), look_up(unit, false));
     }
 }
 

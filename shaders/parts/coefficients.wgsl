@@ -196,17 +196,3 @@ fn unit_coefficients(unit: u32, sample: u32) -> UnitCoefficients {
     if TWO_QUADS { both[1] = quad_coefficients(unit * LANES + 4u, sample); }
     return both;
 }
-
-// Down a column of layer norm the parameters stay and the statistics change. If no unit straddles
-// two rows, `in_row_of` updates them for less than a whole lookup.
-fn is_in_one_row() -> bool {
-    return ROW_SETS && !RAGGED;
-}
-
-fn in_row_of(unit: u32, coefficients: Coefficients) -> Coefficients {
-    var updated = coefficients;
-    if is_in_one_row() {
-        updated.statistics = statistics_of_one(stored_set(unit * LANES / job.piece.channels));
-    }
-    return updated;
-}

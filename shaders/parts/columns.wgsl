@@ -47,9 +47,12 @@ fn enter_column(workgroup: u32, rows: u32) {
 }
 
 fn column_terms(unit: u32, quad: u32, operands: Operands, masked: bool) -> Terms {
-    var coefficients = in_row_of(unit, column_coefficients[quad]);
-    if ROW_SETS && !is_in_one_row() {
+    var coefficients = column_coefficients[quad];
+    // Down a column of layer norm the parameters stay, but the statistics change.
+    if ROW_SETS && RAGGED {
         coefficients = quad_coefficients(unit * LANES + quad * 4u, column.sample);
+    } else if ROW_SETS {
+        coefficients.statistics = statistics_of_one(stored_set(unit * LANES / job.piece.channels));
     }
     return terms_within(unit, quad, operands, coefficients, column.bounds, masked);
 }

@@ -6,7 +6,7 @@ use proptest::sample::select;
 use proptest::strategy::Strategy as Draw;
 
 use crate::arena::{Arrangement, on_buffers};
-use crate::case::{Case, Kind, Outcome, sampler};
+use crate::case::{Affine, Case, Kind, Outcome, sampler};
 use crate::draws::{any_case, any_gaps, draws};
 use crate::placement::Placements;
 use crate::support::{LAYOUTS, assert_right, gpu, outcome, retarget, with_binding};
@@ -84,7 +84,12 @@ fn each_path_matches_f64() {
     use Kind::{Batch, BatchTraining, Group, Instance, Layer, Rms};
     use Layout::{Nchw, Nhwc};
     use Strategy::{Auto, Cooperative, Fused, Split};
-    let table: [(Case, Strategy, Strategy); 14] = [
+    let table: [(Case, Strategy, Strategy); 15] = [
+        (
+            Case { scale: Affine::PerSample, ..Case::new(Layer(-1), F16, Nchw, &[3, 5, 2001]) },
+            Split,
+            Split,
+        ),
         (Case::new(Instance, F32, Nchw, &[1, 3, 32_000]), Fused, Fused),
         (Case::new(Instance, F16, Nchw, &[3, 3, 5001]), Fused, Fused),
         (Case::new(Instance, F16, Nchw, &[1, 11, 9999]), Auto, Fused),

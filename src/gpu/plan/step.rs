@@ -73,6 +73,12 @@ impl Step {
         self
     }
 
+    /// Whether the scale and the bias start on a table entry in every sample.
+    pub fn has_aligned_parameters(&self) -> bool {
+        let Job { scale, bias, .. } = self.job;
+        (scale.at | scale.per_sample | bias.at | bias.per_sample) % 4 == 0
+    }
+
     pub fn strategy(&self) -> Option<Strategy> {
         match self.kernel.stage {
             Stage::FusedRows | Stage::FusedColumns => Some(Strategy::Fused),

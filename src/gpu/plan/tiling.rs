@@ -65,6 +65,12 @@ impl Place<'_> {
             .min(self.unit_budget() / 4)
     }
 
+    /// How many invocations take neighbouring units, if a GPU wants this many. Software runs eight
+    /// at a time to their end, so more would have it stride through memory.
+    fn side_by_side(&self, wanted: usize) -> usize {
+        if self.target.software { wanted.min(LINE) } else { wanted }
+    }
+
     /// The most units that a run of this length touches.
     fn run_units(&self, run: usize) -> usize {
         (run + if self.splits_units(run) { self.lanes() - 1 } else { 0 }).div_ceil(self.lanes())
@@ -100,15 +106,12 @@ impl Place<'_> {
     ) -> Step {
         let size = self.piece.size;
         let mut step = self.step(stage, table, ports);
+        let parameters_aligned = step.has_aligned_parameters();
         let switches = &mut step.switches;
-        let (scale, bias) = (step.job.scale, step.job.bias);
         let by_channel = switches.scale_array || switches.bias_array || switches.lengths;
         let (changes, quads_are_whole) = match size.inner {
             inner if run <= inner || !by_channel => (ChannelChanges::Never, true),
-            1 => (
-                ChannelChanges::EveryElement,
-                (scale.at | scale.per_sample | bias.at | bias.per_sample) % 4 == 0,
-            ),
+            1 => (ChannelChanges::EveryElement, parameters_aligned),
             inner => (ChannelChanges::EveryLine, inner % 4 == 0),
         };
         switches.channel_changes = changes;
@@ -132,7 +135,7 @@ impl Place<'_> {
         let size = self.piece.size;
         let run = size.inner * if by_channel { 1 } else { size.group };
         let (units, most) = (self.run_units(run), self.rounds(4 * FULL_GRID, 4));
-        let team = self.team(units, 4 * most);
+        let team = self.side_by_side(self.team(units, 4 * most));
         let chunks = units.div_ceil(4 * team * most);
         let mut step = self.rows_step(Stage::ReduceRows, table, ports, run, team);
         step.job.tiling.chunks = chunks as u32;
@@ -180,20 +183,21 @@ impl Place<'_> {
     /// Stage 3.
     pub fn elementwise(&self, table: &Table, ports: Ports) -> Step {
         let size = self.piece.size;
-        // Neighbouring invocations take neighbouring units, at least this many.
-        let across = 4 * LINE;
+        let across = self.side_by_side(4 * LINE);
         let row_sets = self.piece.whole.scope == Scope::Row;
-        let ragged = self.splits_units(if row_sets { size.width() } else { size.len() });
-        let (run, period, rounds) =
-            if (self.has_columns() || (row_sets && !ragged)) && size.outer > 1 {
-                let period = self.period(8);
-                (size.sample_len(), across.next_multiple_of(period), self.rounds(2 * FULL_GRID, 4))
-            } else {
-                (size.inner, across, self.rounds(FULL_GRID, 1))
-            };
+        let (run, period, rounds) = if self.has_columns() {
+            let period = self.period(8);
+            (size.sample_len(), across.next_multiple_of(period), self.rounds(2 * FULL_GRID, 4))
+        } else {
+            (if row_sets { size.width() } else { size.inner }, across, self.rounds(FULL_GRID, 1))
+        };
         let rounds = rounds.min(self.units().div_ceil(4 * period));
         let mut step = self.step(Stage::Normalize, table, ports);
-        step.switches.ragged = ragged;
+        step.switches.ragged = if row_sets {
+            self.splits_units(run) || !step.has_aligned_parameters()
+        } else {
+            self.splits_units(size.len())
+        };
         let tiling = &mut step.job.tiling;
         (tiling.run_length, tiling.period, tiling.rounds) =
             (run as u32, period as u32, rounds as u32);
@@ -288,14 +292,12 @@ impl Place<'_> {
     fn fused_columns(&self, table: &Table, ports: Ports) -> Option<Tiled> {
         let (size, lanes, workgroup) = (self.piece.size, self.lanes(), self.target.workgroup());
         let mut step = self.step(Stage::FusedColumns, table, ports);
-        let (scale, bias) = (step.job.scale, step.job.bias);
-        let parameters_aligned = (scale.at | scale.per_sample | bias.at | bias.per_sample) % 4 == 0;
         let spans_samples = self.piece.whole.scope == Scope::Batch && size.samples > 1;
         if !self.has_columns()
             || size.inner > 1
             || spans_samples
             || self.splits_units(size.width())
-            || !parameters_aligned
+            || !step.has_aligned_parameters()
             // The rows past a tile's last must still have numbers that fit 32 bits.
             || size.width() > 1 << 26
         {
