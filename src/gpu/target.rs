@@ -17,8 +17,8 @@ use crate::{Error, Result};
 #[non_exhaustive]
 pub enum Strategy {
     /// Fused where the sets fit on chip and there are enough of them to fill the GPU, or the tensor
-    /// is small. Otherwise, and on software adapters, split. It depends only on the descriptions
-    /// and the adapter.
+    /// is small. Otherwise split, as is all but the smallest on a software adapter. It depends only
+    /// on the descriptions and the adapter.
     #[default]
     Auto,
     /// `compute_mean_var`, a merge, and a normalize pass: two reads and one write.

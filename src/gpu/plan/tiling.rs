@@ -243,7 +243,8 @@ impl Place<'_> {
         let workgroups = tiling.workgroups as usize;
         let is_busy = workgroups >= FUSED_GRID || self.units() <= SMALL_SHARE * workgroups;
         // Software has no registers to hold a plane in, and finds it in the cache the second time.
-        let pays = is_busy && !self.target.software;
+        // It gains only where dispatches cost more than the work.
+        let pays = if self.target.software { self.units() <= 2 * SMALL_SHARE } else { is_busy };
         (pays || self.target.strategy == Strategy::Fused).then_some(tiled)
     }
 
