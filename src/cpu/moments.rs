@@ -3,7 +3,7 @@
 //! One pass sums the distances from a guess at the mean, and their squares. That is accurate if
 //! the guess is within a standard deviation. The sums themselves show when it was not,
 //! and then the block, still in the cache, is summed again around its true mean. Short runs
-//! always take two passes, which costs them less than the check.
+//! always take the second pass, which costs them less than the check.
 
 use fearless_simd::prelude::*;
 
@@ -113,22 +113,23 @@ impl<S: Simd> Distances<S> {
 fn short_moments<S: Simd, T: Element>(simd: S, values: &[T], len: usize, centred: bool) -> Moments {
     let (whole, last) = (vectors(values, (len - 1) / LANES), Place::nth((len - 1) / LANES, len));
     let last_values = last.load(simd, values);
-    let (mut pivot, mut offset) = (0.0, 0.0);
+    let mut pivot = 0.0;
     if centred {
         pivot = last_values[0];
         let mut sum = last.fresh(last_values - pivot);
         for values in whole {
             sum += widen(simd, values) - pivot;
         }
-        offset = sum.reduce_sum() / len as f32;
+        pivot += sum.reduce_sum() / len as f32;
     }
-    let distance = last.fresh(last_values - pivot - offset);
-    let mut squares = distance * distance;
+    let mut distances = Distances::zero(simd);
+    distances.add(last.fresh(last_values - pivot));
     for values in whole {
-        let distance = widen(simd, values) - pivot - offset;
-        squares = distance.mul_add(distance, squares);
+        distances.add(widen(simd, values) - pivot);
     }
-    Moments { count: len as u32, pivot, offset, m2: squares.reduce_sum() }
+    let sum = if centred { distances.sum.reduce_sum() } else { 0.0 };
+    let offset = sum / len as f32;
+    Moments { count: len as u32, pivot, offset, m2: distances.squares.reduce_sum() - sum * offset }
 }
 
 #[inline(always)]

@@ -180,6 +180,15 @@ impl Affine<Channels<'_>> {
         self.scale.sample_stride.max(self.bias.sample_stride)
     }
 
+    /// Whether the piece's scales can be multiplied by any `rstd` without leaving `f32`'s range.
+    #[inline(always)]
+    pub fn may_fold(&self, piece: &Piece) -> bool {
+        let len = (piece.size.samples - 1) * self.scale.sample_stride + piece.size.channels();
+        let scales = &self.scale.from(piece.origin.samples, piece.first_channel())[..len];
+        let is_moderate = |scale: f32| (scale == 0.0) | (1e-15..1e15).contains(&scale.abs());
+        scales.iter().fold(true, |all, &scale| all & is_moderate(scale))
+    }
+
     /// The values from a segment's first channel on.
     #[inline(always)]
     pub fn from(&self, segment: &Segment) -> Affine<&[f32]> {

@@ -49,7 +49,8 @@ pub(super) fn walk<S: Simd, T: Element, V: Visitor<T>>(
         return walk_short(simd, context, visitor);
     }
     let (activation, pattern) = (problem.layer.activation, Pattern::of(piece.whole));
-    let mut tile = Tile::new(V::FOLDS);
+    let folds = V::FOLDS && pattern == Pattern::Columns && affine.may_fold(piece);
+    let mut tile = Tile::new(folds);
     for_segments(
         problem,
         piece,
@@ -72,7 +73,7 @@ pub(super) fn walk<S: Simd, T: Element, V: Visitor<T>>(
                 }
                 Pattern::Columns => {
                     let of = |channel: usize, set| {
-                        tiled(set, Affine { scale: scale[channel], bias: bias[channel] }, V::FOLDS)
+                        tiled(set, Affine { scale: scale[channel], bias: bias[channel] }, folds)
                     };
                     let arrays =
                         tile.fill(piece, &sets[segment.set..], visitor.aligned_start(&range), of);
@@ -93,7 +94,8 @@ fn walk_short<S: Simd, T: Element, V: Visitor<T>>(
 ) {
     let Context { problem, piece, sets, affine, .. } = context;
     let is_rows = Pattern::of(piece.whole) == Pattern::Rows;
-    let mut tile = Tile::new(V::FOLDS);
+    let folds = V::FOLDS && affine.may_fold(piece);
+    let mut tile = Tile::new(folds);
     let (mut arrays, mut start) = (tile.arrays(SHORT_TILE + LANES, 0), 0);
     let mut segments = Vec::new();
     for_segments(
@@ -111,8 +113,8 @@ fn walk_short<S: Simd, T: Element, V: Visitor<T>>(
             };
             // The next segment overwrites the lanes that are too many.
             let (at, end) = (segment.valid.start - start, segment.end);
-            let values = tiled(sets[segment.set].splat(simd), affine, V::FOLDS);
-            for (array, value) in arrays.iter_mut().zip(values).take(Tile::used(V::FOLDS)) {
+            let values = tiled(sets[segment.set].splat(simd), affine, folds);
+            for (array, value) in arrays.iter_mut().zip(values).take(Tile::used(folds)) {
                 value.store_slice(&mut array[at..at + LANES]);
             }
             segments.push(segment);
@@ -159,7 +161,7 @@ fn visit_tiles<S: Simd, T: Element, V: Visitor<T>>(
             for start in range.clone().step_by(len) {
                 let tile = start..range.end.min(start + len);
                 let sources = context.sources.part(&tile);
-                if V::FOLDS {
+                if V::FOLDS && scale.0.is_empty() {
                     let affine = Affine { scale: 1.0, bias: 0.0 };
                     visitor.visit(simd, Span { sources, statistics, affine, activation }, tile);
                 } else {

@@ -180,7 +180,8 @@ fn refusals_name_the_option_and_leave_the_output_alone() {
 fn checkpoints_and_read_only_files_are_not_replaced() {
     let folder = Folder::new();
     let view = || TensorView::new(Dtype::F32, vec![2], &[0; 8]).unwrap();
-    let model = safetensors::serialize([("norm.bias", view()), ("a", view())], None).unwrap();
+    let metadata = Some([("strategy".into(), "ddp".into())].into());
+    let model = safetensors::serialize([("norm.bias", view()), ("a", view())], metadata).unwrap();
     std::fs::write(folder.0.path().join("model.safetensors"), &model).unwrap();
     let said = folder.refuse("run instance --input x.npy --bias model.safetensors:norm.bias --output ./model.safetensors");
     assert!(

@@ -35,7 +35,7 @@ fn hard_planes_meet_the_usual_tolerance() {
         |position, random| if position < 300 { 1e7 } else { random },
     ];
     for layout in LAYOUTS {
-        for len in [1000, 50_001] {
+        for len in [9, 127, 1000, 50_001] {
             for plane in planes {
                 let (case, data) = with_first_plane(DType::F32, layout, len, plane);
                 assert_right_everywhere(&case, &data);
@@ -52,6 +52,17 @@ fn a_constant_plane_gives_exactly_the_bias() {
             for outcome in assert_right_everywhere(&case, &data) {
                 assert_eq!((outcome.output[0], outcome.statistics[0].m2), (data.bias[0], 0.0));
             }
+        }
+    }
+}
+
+#[test]
+fn a_scale_need_not_fit_f32_once_divided_by_the_spread() {
+    for layout in LAYOUTS {
+        for (scale, spread) in [(1e37, 1e-3), (1e-28, 1e17)] {
+            let (case, data) = with_first_plane(DType::F32, layout, 5, |_, random| random * spread);
+            let case = Case { scale: Affine::Scalar(scale), bias: Affine::Scalar(0.0), ..case };
+            assert_right_everywhere(&case, &Data { input: data.input, ..case.data() });
         }
     }
 }

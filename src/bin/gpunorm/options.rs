@@ -89,7 +89,7 @@ impl LayerOptions {
             ensure!(!is_misplaced, message);
         }
         let momentum = self.running().weight;
-        ensure!((0.0..=1.0).contains(&momentum), blame(Error::Momentum, ""));
+        ensure!((0.0..=1.0).contains(&momentum), "--momentum must be between 0 and 1");
         Ok(match self.layer {
             Instance => Kind::Instance,
             Batch if self.training => Kind::BatchTraining,

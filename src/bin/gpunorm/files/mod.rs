@@ -6,7 +6,7 @@ mod write;
 pub use read::{Stored, Tensor};
 pub use write::{Named, Output};
 
-/// The metadata key that says what ran. It also marks a file as a result of ours.
+/// The metadata key that says what ran.
 const STRATEGY_KEY: &str = "strategy";
 
 fn has_extension(path: &str, extension: &str) -> bool {

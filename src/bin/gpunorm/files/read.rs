@@ -190,7 +190,8 @@ impl Tensor {
 /// Whether a `.safetensors` file holds several tensors and is not a result of ours.
 pub(super) fn is_checkpoint(path: &str) -> Result<bool> {
     let (_, header) = safetensors::SafeTensors::read_metadata(&map(path)?)?;
-    let is_result = header.metadata().as_ref().is_some_and(|all| all.contains_key(STRATEGY_KEY));
+    let is_result = header.info("output").is_some()
+        && header.metadata().iter().flat_map(|all| all.keys()).eq([STRATEGY_KEY]);
     Ok(header.tensors().len() > 1 && !is_result)
 }
 
