@@ -33,5 +33,5 @@ find_rust() {
 
 # bindgen MODULE FOLDER, where MODULE is such as debug/gpunorm_demo.
 bindgen() {
-    cargo run --locked --package bindgen -- "$target_dir/$wasm/$1.wasm" "$2"
+    cargo run --locked --package bindgen --example bindgen -- "$target_dir/$wasm/$1.wasm" "$2"
 }

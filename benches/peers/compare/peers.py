@@ -22,13 +22,13 @@ class Peer:
 
     def command(self, device: str, threads: int) -> list[str]:
         if not self.module:
-            return [str(TARGET / "release" / f"peer-{self.name}")]
+            return [str(TARGET / "release" / "examples" / f"peer-{self.name}")]
         arguments = (self.module, self.name, device, str(threads))
         return [sys.executable, "-m", "compare.workers.serve", *arguments]
 
     def set_up(self) -> None:
         if not self.module:
-            cargo_build(PEERS_FOLDER / self.name)
+            cargo_build(PEERS_FOLDER / self.name, "--examples")
         # PyTorch is several gigabytes, and of no use without an NVIDIA card.
         elif self.kind != "cuda" or shutil.which("nvidia-smi"):
             _attempt(sys.executable, "-m", "pip", "install", "--quiet", *self.packages)
