@@ -204,12 +204,10 @@ impl Job {
             && !file.is_npy
             && (!matches!(self.kind, Kind::Rms(_)) || grad_output.is_some());
         let sets = if saves { self.shapes.statistics.iter().product() } else { 0 };
-        let mut moments: Vec<Moments> = bytemuck::try_zeroed_vec(sets)
-            .ok()
-            .context("--input: its statistics do not fit in memory")?;
-        let mut output =
-            if args.layer.in_place { input.to_vec() } else { bytemuck::zeroed_vec(input.len()) };
+        let mut moments: Vec<Moments> = zeros(sets)?;
+        let mut output = zeros(input.len())?;
         let mut slices = if args.layer.in_place {
+            output.copy_from_slice(&input);
             Slices::in_place(&mut output)
         } else {
             Slices::new(&input).output(&mut output)
@@ -226,9 +224,9 @@ impl Job {
             run(Pass::Forward, slices)
         }?;
 
-        let zeros = |wanted: bool| wanted.then(|| bytemuck::zeroed_vec::<T>(input.len()));
-        let (mut grad_input, mut grad_residual) =
-            (zeros(grad_output.is_some()), zeros(grad_output.is_some() && residual.is_some()));
+        let gradient = |wanted: bool| wanted.then(|| zeros::<T>(input.len())).transpose();
+        let mut grad_input = gradient(grad_output.is_some())?;
+        let mut grad_residual = gradient(grad_output.is_some() && residual.is_some())?;
         let [mut grad_scale, mut grad_bias] =
             self.affine.map(|array| array.filter(|_| grad_output.is_some()));
         if let (Some(grad_output), Some(grad_input)) = (&grad_output, &mut grad_input) {
@@ -282,6 +280,10 @@ impl Job {
             &strategy.map_or("cpu".into(), |strategy| strategy.to_string()),
         )
     }
+}
+
+fn zeros<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
+    bytemuck::try_zeroed_vec(len).ok().context("--input: its results do not fit in memory")
 }
 
 /// Reads a parameter in its plain shape, or in one that broadcasts against the input.
