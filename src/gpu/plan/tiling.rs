@@ -243,8 +243,9 @@ impl Place<'_> {
         let workgroups = tiling.workgroups as usize;
         let is_busy = workgroups >= FUSED_GRID || self.units() <= SMALL_SHARE * workgroups;
         // Software has no registers to hold a plane in, and finds it in the cache the second time.
-        // It gains only where dispatches cost more than the work.
-        let pays = if self.target.software { self.units() <= 2 * SMALL_SHARE } else { is_busy };
+        // It gains only where dispatches cost more than the work, and compiles large kernels slowly.
+        let is_tiny = self.units() <= 2 * SMALL_SHARE && tiled.step.kernel.held == 4;
+        let pays = if self.target.software { is_tiny } else { is_busy };
         (pays || self.target.strategy == Strategy::Fused).then_some(tiled)
     }
 
