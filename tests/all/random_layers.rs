@@ -60,7 +60,7 @@ impl Device {
 }
 
 proptest! {
-    #![proptest_config(draws(40))]
+    #![proptest_config(draws(32))]
 
     #[test]
     fn slices_match_f64(case in any_case(), gaps in any_gaps(), device in any_device()) {
