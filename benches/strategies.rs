@@ -22,7 +22,8 @@ fn compare(
 ) {
     let data = LazyCell::new(|| case.data());
     let rig = LazyCell::new(|| {
-        Rig::new(gpu, case, &data, if gpu.target().software { 0 } else { 400_000_000 }).unwrap()
+        Rig::new(gpu, case, &data, if shared::rig::is_software(gpu) { 0 } else { 400_000_000 })
+            .unwrap()
     });
     let layer = |strategy| move |rig: &Rig| rig.layer(strategy).unwrap().1;
     let (split, fused) = (layer(Strategy::Split), layer(Strategy::Fused));

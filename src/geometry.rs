@@ -12,6 +12,11 @@
 
 use std::ops::Range;
 
+use crate::tensor::Axis;
+
+/// Which of the five axes a sum runs over.
+pub(crate) type Spanned = [bool; 5];
+
 /// Which axes a set spans besides `group` and `inner`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Scope {
@@ -40,6 +45,11 @@ impl Axes {
 
     fn from_array([samples, outer, groups, group, inner]: [usize; 5]) -> Self {
         Self { samples, outer, groups, group, inner }
+    }
+
+    /// The axes of an array that has these strides, from the innermost.
+    pub fn axes(self, strides: [usize; 5]) -> impl Iterator<Item = Axis> {
+        self.to_array().into_iter().zip(strides).rev().map(|(size, stride)| Axis { size, stride })
     }
 
     pub fn channels(self) -> usize {
@@ -87,7 +97,7 @@ impl Geometry {
         self.size.len() / self.sets().max(1)
     }
 
-    fn spanned_axes(self) -> [bool; 5] {
+    pub fn spanned_axes(self) -> Spanned {
         [self.scope == Scope::Batch, self.scope != Scope::Row, false, true, true]
     }
 
@@ -126,6 +136,19 @@ pub(crate) struct Cut {
 impl Cut {
     pub fn pieces(&self) -> usize {
         self.counts.iter().product()
+    }
+
+    /// How many pieces differ only along these axes.
+    pub fn count_along(&self, spanned: Spanned) -> usize {
+        (0..5).filter(|&axis| spanned[axis]).map(|axis| self.counts[axis]).product()
+    }
+
+    /// How many of those come before the piece with this index.
+    pub fn index_along(&self, spanned: Spanned, index: usize) -> usize {
+        (0..5).filter(|&axis| spanned[axis]).fold(0, |before, axis| {
+            let within: usize = self.counts[axis + 1..].iter().product();
+            before * self.counts[axis] + index / within % self.counts[axis]
+        })
     }
 
     pub fn cluster_len(&self) -> usize {
@@ -188,11 +211,5 @@ impl Piece {
         let first =
             self.origin.samples * per_sample + self.origin.outer * per_row + self.origin.groups;
         first..first + Geometry { size: self.size, scope: self.whole.scope }.sets()
-    }
-
-    /// Whether no earlier piece has elements of this one's sets.
-    pub fn opens_sets(&self) -> bool {
-        let mut axes = self.whole.spanned_axes().into_iter().zip(self.origin.to_array());
-        axes.all(|(spanned, at)| !spanned || at == 0)
     }
 }

@@ -37,6 +37,7 @@ mod layer;
 mod moments;
 mod param;
 mod pass;
+mod plan;
 mod problem;
 mod running;
 mod slices;
@@ -48,13 +49,14 @@ pub use wgpu;
 pub use activation::Activation;
 pub use element::{DType, Element};
 pub use error::{Error, Result};
-pub use gpu::{Bound, BufferRange, Buffers, GpuNorm, Plan, Strategy, Target};
-#[doc(hidden)]
-pub use gpu::{ShaderVariant, shader_variants};
+pub use gpu::{Bound, BufferRange, Buffers, GpuNorm};
 pub use layer::Layer;
 pub use moments::Moments;
 pub use param::{Lengths, Param};
 pub use pass::{Gradients, Operand, Pass};
+pub use plan::{Plan, Strategy, Target};
+#[doc(hidden)]
+pub use plan::{ShaderVariant, Tuning, shader_variants};
 pub use running::Running;
 pub use slices::Slices;
 pub use tensor::{Layout, TensorDesc};

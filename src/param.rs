@@ -32,6 +32,10 @@ pub enum Param {
 }
 
 impl Param {
+    pub(crate) fn is_scalar(&self) -> bool {
+        matches!(self, Self::Scalar(_))
+    }
+
     /// The values that the host can see.
     pub(crate) fn on_host(&self) -> &[f32] {
         match self {

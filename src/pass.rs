@@ -90,6 +90,14 @@ pub enum Operand {
 
 impl Operand {
     pub(crate) const COUNT: usize = Self::Scratch as usize + 1;
+    pub(crate) const PARAMETERS: [Self; 5] =
+        [Self::Scale, Self::Bias, Self::Mean, Self::Var, Self::Lengths];
+
+    /// Whether it has the input's shape.
+    pub(crate) fn is_tensor(self) -> bool {
+        use Operand::{GradInput, GradOutput, GradResidual, Input, Output, Residual};
+        matches!(self, Input | Residual | Output | GradOutput | GradInput | GradResidual)
+    }
 }
 
 impl std::fmt::Display for Operand {

@@ -27,13 +27,16 @@ pub(crate) struct Problem {
 pub(crate) struct Padding {
     /// Positions in one step along the first spatial axis.
     pub positions: usize,
-    /// Positions run along `outer`, not `inner`.
-    pub along_outer: bool,
+    /// Elements in one step along that axis, and its length.
+    pub step: usize,
+    pub steps: usize,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Need {
     pub view: View,
+    /// None for an array of records.
+    pub dtype: Option<DType>,
     pub element_size: usize,
     pub access: Access,
 }
@@ -166,16 +169,15 @@ impl Problem {
         let unsupported = |operand, reason| Err(Error::Unsupported { operand, reason });
         let training = matches!(self.layer.kind, Kind::BatchTraining);
         let wanted = self.gradients();
-        let is_scalar = |param: &Param| matches!(param, Param::Scalar(_));
         if self.frozen() && !(self.pass == Pass::Forward || self.is_backward()) {
             unsupported(Operand::Statistics, "are parameters in batch norm for inference")
         } else if self.layer.running.is_some() && !training {
             unsupported(Operand::RunningMean, "belongs to batch norm in training only")
         } else if wanted.residual && !self.layer.residual {
             unsupported(Operand::GradResidual, "needs a layer with a residual")
-        } else if wanted.scale && is_scalar(&self.layer.scale) {
+        } else if wanted.scale && self.layer.scale.is_scalar() {
             unsupported(Operand::GradScale, "needs a scale for each channel")
-        } else if wanted.bias && is_scalar(&self.layer.bias) {
+        } else if wanted.bias && self.layer.bias.is_scalar() {
             unsupported(Operand::GradBias, "needs a bias for each channel")
         } else if training
             && self.geometry.set_len() == 1
@@ -206,38 +208,39 @@ impl Problem {
     fn list_needs(&mut self, input: &View, output: &View) {
         use Access::{Read, Update, Write};
         let mut needs = OperandMap::default();
-        let mut need = |needed: bool, operand, view: &View, element_size, access| {
+        let mut need = |needed: bool, operand, view: &View, dtype: Option<DType>, access| {
             if needed {
-                needs.insert(operand, Need { view: view.clone(), element_size, access });
+                let element_size = dtype.map_or(size_of::<Moments>(), DType::size);
+                needs.insert(operand, Need { view: view.clone(), dtype, element_size, access });
             }
         };
         let (backward, wanted) = (self.is_backward(), self.gradients());
         let applies = self.pass != Pass::Statistics;
-        let size = self.dtype.size();
-        need(true, Operand::Input, input, size, Read);
-        need(applies && self.layer.residual, Operand::Residual, output, size, Read);
-        need(applies && !backward, Operand::Output, output, size, Write);
-        need(backward, Operand::GradOutput, output, size, Read);
-        need(wanted.input, Operand::GradInput, input, size, Write);
-        need(wanted.residual, Operand::GradResidual, output, size, Write);
+        let (own, word) = (Some(self.dtype), Some(DType::F32));
+        need(true, Operand::Input, input, own, Read);
+        need(applies && self.layer.residual, Operand::Residual, output, own, Read);
+        need(applies && !backward, Operand::Output, output, own, Write);
+        need(backward, Operand::GradOutput, output, own, Read);
+        need(wanted.input, Operand::GradInput, input, own, Write);
+        need(wanted.residual, Operand::GradResidual, output, own, Write);
 
         let like = |param| View::dense(self.param_len(param));
         for (operand, param) in self.params() {
             if let Param::Buffer(dtype) | Param::BufferPerSample(dtype) = param {
-                need(applies, operand, &like(param), dtype.size(), Read);
+                need(applies, operand, &like(param), Some(*dtype), Read);
             }
         }
-        need(wanted.scale, Operand::GradScale, &like(&self.layer.scale), 4, Write);
-        need(wanted.bias, Operand::GradBias, &like(&self.layer.bias), 4, Write);
+        need(wanted.scale, Operand::GradScale, &like(&self.layer.scale), word, Write);
+        need(wanted.bias, Operand::GradBias, &like(&self.layer.bias), word, Write);
         let in_buffer = matches!(self.layer.lengths, Some(Lengths::Buffer));
-        need(in_buffer, Operand::Lengths, &View::dense(self.geometry.size.samples), 4, Read);
+        need(in_buffer, Operand::Lengths, &View::dense(self.geometry.size.samples), word, Read);
 
         let sets = View::dense(self.geometry.sets());
         let exchanged = !self.frozen() && self.pass != Pass::Forward;
         let access = if self.computes_moments() { Write } else { Read };
-        need(exchanged, Operand::Statistics, &sets, size_of::<Moments>(), access);
-        need(self.running().is_some(), Operand::RunningMean, &sets, 4, Update);
-        need(self.running().is_some(), Operand::RunningVar, &sets, 4, Update);
+        need(exchanged, Operand::Statistics, &sets, None, access);
+        need(self.running().is_some(), Operand::RunningMean, &sets, word, Update);
+        need(self.running().is_some(), Operand::RunningVar, &sets, word, Update);
         self.needs = needs;
     }
 }
@@ -318,6 +321,8 @@ fn padding(layer: &Layer, tensor: &TensorDesc, size: Axes) -> Result<Option<Padd
             return Err(Error::LengthPastAxis { sample, length: values[sample], positions });
         }
     }
-    let positions = size.outer * size.inner / positions.max(1);
-    Ok(Some(Padding { positions, along_outer: size.outer > 1 }))
+    let (steps, along_outer) = (positions, size.outer > 1);
+    let positions = size.outer * size.inner / steps.max(1);
+    let step = positions * if along_outer { size.channels() } else { 1 };
+    Ok(Some(Padding { positions, step, steps }))
 }

@@ -121,8 +121,9 @@ impl<'a, T: Element> Slices<'a, T> {
         if T::DTYPE != tensor.dtype {
             return Err(Error::ElementType { described: tensor.dtype, given: T::DTYPE });
         }
-        let params = [Operand::Scale, Operand::Bias, Operand::Mean, Operand::Var, Operand::Lengths];
-        if let Some(operand) = params.into_iter().find(|&operand| problem.uses(operand)) {
+        if let Some(operand) =
+            Operand::PARAMETERS.into_iter().find(|&operand| problem.uses(operand))
+        {
             let reason = "is declared as a GPU buffer, but a call on slices needs its values";
             return Err(Error::Unsupported { operand, reason });
         }

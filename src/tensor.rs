@@ -94,11 +94,9 @@ impl TensorDesc {
     }
 
     pub(crate) fn has_strides(&self, operand: Operand) -> bool {
-        use Operand::{GradInput, GradOutput, GradResidual, Input, Output, Residual};
         match operand {
-            Input | GradInput => self.input.is_some(),
-            Output | Residual | GradOutput | GradResidual => self.output.is_some(),
-            _ => false,
+            Operand::Input | Operand::GradInput => self.input.is_some(),
+            _ => operand.is_tensor() && self.output.is_some(),
         }
     }
 
@@ -194,14 +192,14 @@ impl View {
         self.offset + if self.has_gaps() { strided } else { element }
     }
 
-    /// Whether each aligned group of `lanes` elements is contiguous and aligned in the array too.
-    pub fn keeps_vectors(&self, lanes: usize) -> bool {
-        let axes_keep = self.axes.split_first().is_none_or(|(inner, outer)| {
-            inner.stride == 1
-                && inner.size % lanes == 0
-                && outer.iter().all(|axis| axis.stride % lanes == 0)
-        });
-        axes_keep && self.offset.is_multiple_of(lanes)
+    /// Whether each group of `lanes` elements from `first` on is contiguous and aligned in the array.
+    pub fn keeps_vectors(&self, first: usize, lanes: usize) -> bool {
+        let Some((inner, outer)) = self.axes.split_first() else {
+            return (self.offset + first).is_multiple_of(lanes);
+        };
+        let starts =
+            outer.iter().fold(self.offset | first | inner.size, |all, axis| all | axis.stride);
+        inner.stride == 1 && starts.is_multiple_of(lanes)
     }
 
     /// The contiguous stretches of the array that hold `elements`, each with its distance from

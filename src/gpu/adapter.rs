@@ -55,7 +55,7 @@ impl GpuNorm {
 
     /// The optional features of an adapter that make kernels faster. None is required.
     pub fn useful_features(adapter: &wgpu::Adapter) -> wgpu::Features {
-        adapter.features() & super::target::useful_features(adapter.get_info().backend)
+        adapter.features() & crate::plan::useful_features(adapter.get_info().backend)
     }
 
     /// Raises those of your `limits` that make kernels faster, as far as the adapter allows. Larger
@@ -82,6 +82,7 @@ impl GpuNorm {
             max_storage_buffers_per_shader_stage: best.max_storage_buffers_per_shader_stage,
             max_compute_invocations_per_workgroup: best.max_compute_invocations_per_workgroup,
             max_compute_workgroup_size_x: best.max_compute_workgroup_size_x,
+            max_compute_workgroup_storage_size: best.max_compute_workgroup_storage_size,
             ..limits
         }
     }

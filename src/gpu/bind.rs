@@ -1,12 +1,8 @@
-//! Turns a plan's steps and the caller's buffers into pipelines and bind groups.
+//! Turns a plan's dispatches and the caller's buffers into pipelines and bind groups.
 
 use std::num::NonZeroU64;
 
-use super::job::{Job, Tiling, port};
-use super::pipelines::Variant;
-use super::plan::{Plan, Step, Window};
-use super::shader::{Bindings, FIRST_SLOT_BINDING, MAILBOX_BINDING, TABLE_BINDING};
-use super::target::UNIT;
+use crate::plan::{Array, Dispatch, Placement, Plan};
 use crate::{BufferRange, Buffers, GpuNorm, Result};
 
 /// A plan bound to its buffers, ready to be recorded any number of times.
@@ -14,11 +10,11 @@ use crate::{BufferRange, Buffers, GpuNorm, Result};
 /// Recording never submits, polls, allocates GPU memory or compiles.
 #[derive(Clone, Debug)]
 pub struct Bound {
-    pub(crate) dispatches: Vec<Dispatch>,
+    pub(crate) dispatches: Vec<BoundDispatch>,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Dispatch {
+pub(crate) struct BoundDispatch {
     pipeline: wgpu::ComputePipeline,
     bind_group: wgpu::BindGroup,
     grid: [u32; 2],
@@ -35,7 +31,7 @@ impl Bound {
     /// Records the layer into an open pass. It changes the pass's pipeline and bind group 0, so set
     /// those again before your next dispatch.
     pub fn record_in_pass(&self, pass: &mut wgpu::ComputePass<'_>) {
-        for Dispatch { pipeline, bind_group, grid: [x, y] } in &self.dispatches {
+        for BoundDispatch { pipeline, bind_group, grid: [x, y] } in &self.dispatches {
             pass.set_pipeline(pipeline);
             pass.set_bind_group(0, bind_group, &[]);
             pass.dispatch_workgroups(*x, *y, 1);
@@ -45,33 +41,6 @@ impl Bound {
 
 /// A place in a buffer.
 pub(crate) type At<'a> = (&'a wgpu::Buffer, u64);
-
-fn binding((buffer, offset): At<'_>, bytes: usize) -> wgpu::BufferBinding<'_> {
-    wgpu::BufferBinding { buffer, offset, size: NonZeroU64::new(bytes as u64) }
-}
-
-impl Step {
-    /// The variant for this step if `same(a, b)` tells which ports are bound to the same bytes, and
-    /// no other two bindings share a buffer.
-    fn variant(&self, same: impl Fn(usize, usize) -> bool) -> Variant {
-        let mut bindings = Bindings { table_writable: self.writes_table, ..Bindings::default() };
-        for (port, _) in self.windows() {
-            let slot = self
-                .windows()
-                .map(|(earlier, _)| earlier)
-                .find(|&earlier| same(earlier, port))
-                .unwrap_or(port);
-            bindings.slots[port] = Some(slot as u8);
-            bindings.writable[slot] |= port >= port::RESULT;
-        }
-        Variant { kernel: self.kernel, switches: self.switches, bindings }
-    }
-
-    /// The variant for this step when each operand has a buffer of its own.
-    pub(crate) fn plain_variant(&self) -> Variant {
-        self.variant(|a, b| self.ports[a] == self.ports[b])
-    }
-}
 
 impl GpuNorm {
     /// Compiles a plan's pipelines now, so that [`bind`](Self::bind) finds them ready.
@@ -84,8 +53,8 @@ impl GpuNorm {
     pub fn warm_up(&self, plan: &Plan) -> Result<()> {
         plan.target.check_within(&self.shared.capabilities)?;
         self.guarded(|| {
-            for step in &plan.steps {
-                self.shared.pipelines.get(self.device(), step.plain_variant());
+            for dispatch in &plan.dispatches {
+                self.shared.pipelines.get(self.device(), &dispatch.variant_with(|operand| operand));
             }
             Ok(())
         })
@@ -121,117 +90,86 @@ impl GpuNorm {
         plan.target.check_within(&self.shared.capabilities)?;
         buffers.check(plan)?;
         self.guarded(|| {
-            let constants = plan.table.constant_words(&plan.problem);
-            let constants = bytemuck::cast_slice(&constants);
-            let copy_constants = buffers.scratch.as_ref().and_then(|_| plan.constants_step());
-            // Lent scratch does not keep the constants, so they get a buffer of their own.
-            let own_bytes = if buffers.scratch.is_some() {
-                constants.len()
-            } else {
-                plan.table.scratch_bytes()
+            let own = |label, array, contents: &[u8]| {
+                let (usage, bytes) = (wgpu::BufferUsages::STORAGE, plan.bytes_of(&array));
+                let create = || self.filled_buffer(label, usage, bytes, contents);
+                plan.binds(&array).then(|| Ok(BufferRange::from(&create()?))).transpose()
             };
-            let own = BufferRange::from(&self.filled_buffer(
-                "gpunorm scratch",
-                wgpu::BufferUsages::STORAGE,
-                own_bytes,
-                constants,
-            )?);
-            let scratch = buffers.scratch.as_ref().unwrap_or(&own);
-
-            let steps = || copy_constants.iter().chain(&plan.steps);
-            let jobs = self.job_bytes(steps());
-            let uniforms =
+            let contents = plan.constants.contents(&plan.problem);
+            let constants =
+                own("gpunorm constants", Array::Constants, bytemuck::cast_slice(&contents))?;
+            let scratch = match &buffers.scratch {
+                Some(lent) => Some(lent.clone()),
+                None => own("gpunorm scratch", Array::Scratch, &[])?,
+            };
+            let (jobs, offsets) = self.job_bytes(plan);
+            let jobs =
                 self.filled_buffer("gpunorm jobs", wgpu::BufferUsages::UNIFORM, jobs.len(), &jobs)?;
-            let dispatches = steps().enumerate().map(|(index, step)| {
-                self.dispatch(
-                    plan,
-                    step,
-                    (&uniforms, self.job_offset(index)),
-                    (&scratch.buffer, scratch.offset),
-                    |window| {
-                        let range = buffers.ranges.get(window.operand).unwrap_or(&own);
-                        (&range.buffer, range.offset + window.bytes.start as u64)
-                    },
-                )
-            });
-            Ok(Bound { dispatches: dispatches.collect() })
+
+            let locate = |array: &Array| {
+                let (range, start) = match array {
+                    Array::Operand(window) => {
+                        (buffers.ranges.get(window.operand), window.bytes.start)
+                    }
+                    Array::Constants => (constants.as_ref(), 0),
+                    Array::Scratch => (scratch.as_ref(), 0),
+                };
+                let range = range.expect("every array of the plan was checked or made");
+                (&range.buffer, range.offset + start as u64)
+            };
+            let bind =
+                |(dispatch, offset)| self.bind_dispatch(plan, dispatch, (&jobs, offset), locate);
+            Ok(Bound { dispatches: plan.dispatches.iter().zip(offsets).map(bind).collect() })
         })
     }
 
-    pub(crate) fn job_offset(&self, index: usize) -> u64 {
+    /// The contents of a uniform buffer for a plan, and where each dispatch's block starts.
+    pub(crate) fn job_bytes(&self, plan: &Plan) -> (Vec<u8>, Vec<u64>) {
         let alignment = self.shared.capabilities.limits.min_uniform_buffer_offset_alignment;
-        (index * size_of::<Job>().next_multiple_of(alignment as usize)) as u64
-    }
-
-    /// The contents of a uniform buffer for these steps.
-    pub(crate) fn job_bytes<'a>(&self, steps: impl IntoIterator<Item = &'a Step>) -> Vec<u8> {
-        let mut bytes = Vec::new();
-        for (index, step) in steps.into_iter().enumerate() {
-            bytes.resize(self.job_offset(index) as usize, 0);
-            bytes.extend_from_slice(bytemuck::bytes_of(&step.job));
+        let (mut bytes, mut offsets) = (Vec::new(), Vec::new());
+        for dispatch in &plan.dispatches {
+            bytes.resize(bytes.len().next_multiple_of(alignment as usize), 0);
+            offsets.push(bytes.len() as u64);
+            bytes.extend_from_slice(bytemuck::cast_slice(&dispatch.uniform));
         }
-        bytes
+        (bytes, offsets)
     }
 
-    /// Binds one step. `locate` says where a window starts.
-    pub(crate) fn dispatch<'a>(
+    /// `locate` says where an array starts.
+    pub(crate) fn bind_dispatch<'a>(
         &self,
         plan: &Plan,
-        step: &Step,
+        dispatch: &Dispatch,
         job: At<'a>,
-        scratch: At<'a>,
-        locate: impl Fn(&Window) -> At<'a>,
-    ) -> Dispatch {
-        let places = step
-            .ports
-            .each_ref()
-            .map(|window| window.as_ref().map(|window| (locate(window), window.bytes.len())));
-        let mut variant = step.variant(|a, b| places[a] == places[b]);
-        // An array of vectors cannot reach a buffer's last, partial one.
-        let is_short = |&((buffer, offset), bytes): &(At, usize)| {
-            offset + bytes.next_multiple_of(UNIT) as u64 > buffer.size()
+        locate: impl Fn(&Array) -> At<'a>,
+    ) -> BoundDispatch {
+        let place = |array: &Array| {
+            let (buffer, offset) = locate(array);
+            Placement { buffer, offset, bytes: plan.bytes_of(array), room: buffer.size() - offset }
         };
-        variant.kernel.by_words |= places.iter().flatten().any(is_short);
-        let cell = if variant.kernel.by_words { 4 } else { UNIT };
+        let places: Vec<_> =
+            dispatch.arrays.iter().map(|array| array.as_ref().map(place)).collect();
+        let variant = dispatch.variant(&places);
 
-        let results = places[port::RESULT..].iter().flatten().map(|((buffer, _), _)| *buffer);
-        let written: Vec<_> = results.chain(step.writes_table.then_some(scratch.0)).collect();
-        variant.bindings.table_writable = written.contains(&scratch.0);
-        let mut bound = vec![
-            (0, binding(job, size_of::<Job>())),
-            (TABLE_BINDING, binding(scratch, plan.table.len * UNIT)),
-        ];
-        if step.kernel.stage.uses_mailbox() {
-            let mailbox = &plan.table.mailbox;
-            bound.push((
-                MAILBOX_BINDING,
-                binding((scratch.0, scratch.1 + mailbox.start as u64), mailbox.len()),
-            ));
-        }
-        for (slot, place) in places.iter().enumerate() {
-            if let (Some((at, bytes)), true) =
-                (*place, variant.bindings.slots[slot] == Some(slot as u8))
-            {
-                variant.bindings.writable[slot] = written.contains(&at.0);
-                bound.push((
-                    FIRST_SLOT_BINDING + slot as u32,
-                    binding(at, bytes.next_multiple_of(cell)),
-                ));
-            }
-        }
-
-        let entries = bound.into_iter().map(|(binding, buffer)| wgpu::BindGroupEntry {
-            binding,
-            resource: wgpu::BindingResource::Buffer(buffer),
-        });
-        let pipeline = self.shared.pipelines.get(self.device(), variant);
+        let entry = |binding, (buffer, offset): At<'a>, bytes: usize| {
+            let range = wgpu::BufferBinding { buffer, offset, size: NonZeroU64::new(bytes as u64) };
+            wgpu::BindGroupEntry { binding, resource: wgpu::BindingResource::Buffer(range) }
+        };
+        let mut entries = vec![entry(0, job, size_of_val(&dispatch.uniform[..]))];
+        entries.extend(variant.owned_bindings().filter_map(|(index, binding)| {
+            let Placement { buffer, offset, bytes, .. } = places[index]?;
+            Some(entry(
+                binding.owner.binding(),
+                (buffer, offset),
+                bytes.next_multiple_of(binding.cell.bytes()),
+            ))
+        }));
+        let pipeline = self.shared.pipelines.get(self.device(), &variant);
         let bind_group = self.device().create_bind_group(&wgpu::BindGroupDescriptor {
-            label: Some(&format!("gpunorm {}", step.kernel.stage.entry_point())),
+            label: Some(dispatch.kernel.stage.name()),
             layout: &pipeline.layout,
-            entries: &entries.collect::<Vec<_>>(),
+            entries: &entries,
         });
-        let Tiling { workgroups, grid_width, .. } = step.job.tiling;
-        let grid = [grid_width, workgroups.div_ceil(grid_width)];
-        Dispatch { pipeline: pipeline.pipeline, bind_group, grid }
+        BoundDispatch { pipeline: pipeline.pipeline, bind_group, grid: dispatch.grid }
     }
 }

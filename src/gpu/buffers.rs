@@ -2,9 +2,8 @@
 
 use std::ops::Range;
 
-use super::plan::Plan;
-use super::target::UNIT;
 use crate::pass::OperandMap;
+use crate::plan::{Plan, VECTOR_BYTES};
 use crate::problem::Access;
 use crate::{Error, Operand, Result, Strategy};
 
@@ -145,8 +144,7 @@ impl Buffers {
     }
 
     /// Lends [`Plan::scratch_size`] bytes, so that binding allocates none. Nothing is kept in them
-    /// between runs, so layers can share them, at the cost of one tiny dispatch for a layer whose
-    /// parameters came from the host.
+    /// between runs, so layers can share them.
     pub fn scratch(self, buffer: impl Into<BufferRange>) -> Self {
         Self { scratch: Some(buffer.into()), ..self }
     }
@@ -170,7 +168,7 @@ impl Buffers {
             range.check(operand, wgpu::BufferUsages::STORAGE, alignment, bytes.end)?;
             // Bindings cover these bytes, and browsers refuse writable bindings that overlap.
             let bytes = range.offset + bytes.start / alignment * alignment
-                ..range.offset + bytes.end.next_multiple_of(UNIT as u64);
+                ..range.offset + bytes.end.next_multiple_of(VECTOR_BYTES as u64);
             claims.push(Claim { operand, buffer: &range.buffer, bytes, written });
         }
         for (index, first) in claims.iter().enumerate() {
@@ -203,9 +201,10 @@ impl Claim<'_> {
     fn may_share(&self, later: &Self, plan: &Plan) -> bool {
         let harmless = match (self.operand, later.operand) {
             // A cooperating workgroup may read another's chunk at any time.
-            (Operand::Input, Operand::Output) => {
-                plan.steps.iter().all(|step| step.strategy() != Some(Strategy::Cooperative))
-            }
+            (Operand::Input, Operand::Output) => plan
+                .dispatches
+                .iter()
+                .all(|dispatch| dispatch.strategy() != Some(Strategy::Cooperative)),
             (Operand::Residual, Operand::Output) | (Operand::GradOutput, Operand::GradInput) => {
                 true
             }

@@ -1,31 +1,23 @@
 //! The GPU back end.
 //!
-//! Data flows one way: a validated problem becomes a [`plan`], the plan's steps become
-//! [`pipelines`] and [`bind`] groups, and those become commands.
+//! It is a thin executor: a [`Plan`]'s dispatches become [`pipelines`] and [`bind`] groups, and those
+//! become commands.
 
 mod adapter;
 mod bind;
 mod buffers;
 mod faults;
 mod host;
-mod job;
 mod pipelines;
-mod plan;
 mod pool;
-mod shader;
 mod stream;
-mod target;
-mod variants;
 
 use std::sync::Arc;
 
 pub use bind::Bound;
 pub use buffers::{BufferRange, Buffers};
-pub use plan::Plan;
-pub use target::{Strategy, Target};
-pub use variants::{ShaderVariant, shader_variants};
 
-use crate::{Error, Layer, Pass, Result, TensorDesc};
+use crate::{Error, Layer, Pass, Plan, Result, Strategy, Target, TensorDesc};
 
 /// Runs normalization layers on one wgpu device.
 ///
@@ -104,7 +96,7 @@ impl GpuNorm {
         expect(clippy::arc_with_non_send_sync, reason = "wgpu is not Send there")
     )]
     pub fn from_device(device: &wgpu::Device, queue: &wgpu::Queue) -> Result<Self> {
-        let target = Target::of(device);
+        let target = Target::of(&device.adapter_info(), device.features(), device.limits());
         target.check_minimum()?;
         let shared = Shared {
             device: device.clone(),

@@ -3,19 +3,10 @@
 use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 
-use super::shader::{
-    self, Bindings, FIRST_SLOT_BINDING, Kernel, MAILBOX_BINDING, Switches, TABLE_BINDING,
-};
+use crate::plan::Variant;
 
 /// Sizes are uniforms, so an app meets a few dozen variants. This only guards against the rest.
 const CAPACITY: usize = 512;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Variant {
-    pub kernel: Kernel,
-    pub switches: Switches,
-    pub bindings: Bindings,
-}
 
 #[derive(Clone, Debug)]
 pub(crate) struct Pipeline {
@@ -49,30 +40,38 @@ impl Pipelines {
         self.lock().entries.clear();
     }
 
-    pub fn get(&self, device: &wgpu::Device, variant: Variant) -> Pipeline {
+    pub fn get(&self, device: &wgpu::Device, variant: &Variant) -> Pipeline {
         let mut cache = self.lock();
         cache.clock += 1;
         let now = cache.clock;
-        if let Some((pipeline, used)) = cache.entries.get_mut(&variant) {
+        if let Some((pipeline, used)) = cache.entries.get_mut(variant) {
             *used = now;
             return pipeline.clone();
         }
         // Other threads go on while this one compiles.
         drop(cache);
-        let pipeline = compile(device, variant);
+        let pipeline = compile(device, variant, variant.source());
         let entries = &mut self.lock().entries;
         if entries.len() >= CAPACITY {
             let oldest = entries.values().map(|(_, used)| *used).min();
             entries.retain(|_, (_, used)| Some(*used) != oldest);
         }
-        entries.insert(variant, (pipeline.clone(), now));
+        entries.insert(variant.clone(), (pipeline.clone(), now));
         pipeline
     }
 }
 
-fn compile(device: &wgpu::Device, Variant { kernel, switches, bindings }: Variant) -> Pipeline {
-    let entry_point = kernel.stage.entry_point();
-    let label = format!("gpunorm {entry_point} {}", kernel.dtype);
+#[cfg(test)]
+impl crate::GpuNorm {
+    pub(crate) fn replace_shader(&self, variant: &Variant, source: String) {
+        let pipeline = compile(self.device(), variant, source);
+        self.shared.pipelines.lock().entries.insert(variant.clone(), (pipeline, 0));
+    }
+}
+
+fn compile(device: &wgpu::Device, variant: &Variant, source: String) -> Pipeline {
+    let entry_point = variant.kernel.stage.name();
+    let label = format!("gpunorm {entry_point}");
     let label = Some(label.as_str());
     let entry = |binding, ty| wgpu::BindGroupLayoutEntry {
         binding,
@@ -80,19 +79,12 @@ fn compile(device: &wgpu::Device, Variant { kernel, switches, bindings }: Varian
         ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
         count: None,
     };
-    let storage = |binding, writable: bool| {
-        entry(binding, wgpu::BufferBindingType::Storage { read_only: !writable })
-    };
-    let mut entries = vec![
-        entry(0, wgpu::BufferBindingType::Uniform),
-        storage(TABLE_BINDING, bindings.table_writable),
-    ];
-    entries.extend(kernel.stage.uses_mailbox().then(|| storage(MAILBOX_BINDING, true)));
-    entries.extend(
-        bindings
-            .distinct_slots()
-            .map(|slot| storage(FIRST_SLOT_BINDING + slot as u32, bindings.writable[slot])),
-    );
+    let storage = variant.owned_bindings().map(|(_, binding)| {
+        let ty = wgpu::BufferBindingType::Storage { read_only: !binding.writable };
+        entry(binding.owner.binding(), ty)
+    });
+    let entries: Vec<_> =
+        [entry(0, wgpu::BufferBindingType::Uniform)].into_iter().chain(storage).collect();
 
     let layout = device
         .create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries: &entries });
@@ -101,14 +93,14 @@ fn compile(device: &wgpu::Device, Variant { kernel, switches, bindings }: Varian
         bind_group_layouts: &[Some(&layout)],
         immediate_size: 0,
     });
-    let source = wgpu::ShaderSource::Wgsl(shader::source(kernel, bindings).into());
+    let source = wgpu::ShaderSource::Wgsl(source.into());
     let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
         label,
         layout: Some(&pipeline_layout),
         module: &device.create_shader_module(wgpu::ShaderModuleDescriptor { label, source }),
         entry_point: Some(entry_point),
         compilation_options: wgpu::PipelineCompilationOptions {
-            constants: &switches.constants(),
+            constants: &[],
             // Kernels use only what they have written.
             zero_initialize_workgroup_memory: false,
         },

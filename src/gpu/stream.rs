@@ -1,6 +1,6 @@
 //! Runs a plan on host memory, streaming the tensors through a bounded amount of GPU memory.
 //!
-//! The plan has small pieces, and its steps are grouped into one submission per piece. Two pairs of
+//! The plan has small pieces, and its dispatches are grouped into one submission per piece. Two pairs of
 //! staging buffers take turns, so the host fills and drains one while the GPU works on the other.
 //! Pieces that are read twice stay on the GPU in between, as far as the budget allows.
 
@@ -8,11 +8,9 @@ use std::ops::Range;
 
 use super::bind::Bound;
 use super::faults::{Mapping, Wait};
-use super::job::port;
-use super::plan::{Plan, Window};
 use super::pool::{BUDGET, Purpose, Request};
-use super::target::UNIT;
 use crate::pass::OperandMap;
+use crate::plan::{Array, Dispatch, Plan, VECTOR_BYTES, Window};
 use crate::problem::{Access, Problem};
 use crate::slices::HostArray;
 use crate::{Error, GpuNorm, Result};
@@ -31,7 +29,7 @@ struct Transfer {
 
 #[derive(Default)]
 struct Submission {
-    steps: Range<usize>,
+    dispatches: Range<usize>,
     /// One window per operand, with the buffer that holds it.
     windows: Vec<(Window, usize)>,
     uploads: Vec<Transfer>,
@@ -46,25 +44,36 @@ fn staged_len(transfers: &[Transfer]) -> usize {
 struct Itinerary {
     submissions: Vec<Submission>,
     requests: Vec<Request>,
+    job_offsets: Vec<u64>,
 }
 
 const SCRATCH: usize = 0;
-const JOBS: usize = 1;
+const CONSTANTS: usize = 1;
+const JOBS: usize = 2;
+
+/// The caller's arrays that a dispatch binds, each with whether it writes that.
+fn windows_of(dispatch: &Dispatch) -> impl Iterator<Item = (bool, &Window)> {
+    dispatch.operands().filter_map(|(access, array)| match array {
+        Array::Operand(window) => Some((access.written, window)),
+        _ => None,
+    })
+}
 
 impl Itinerary {
-    fn group_steps(plan: &Plan) -> Vec<Submission> {
+    fn group_dispatches(plan: &Plan) -> Vec<Submission> {
         let mut submissions: Vec<Submission> = Vec::new();
-        for (index, step) in plan.steps.iter().enumerate() {
+        for (index, dispatch) in plan.dispatches.iter().enumerate() {
             let clashes = |(held, _): &(Window, usize)| {
-                step.windows().any(|(_, window)| window.operand == held.operand && window != held)
+                windows_of(dispatch)
+                    .any(|(_, window)| window.operand == held.operand && window != held)
             };
             if submissions.last().is_none_or(|last| last.windows.iter().any(clashes)) {
-                submissions.push(Submission { steps: index..index, ..Submission::default() });
+                submissions.push(Submission { dispatches: index..index, ..Submission::default() });
             }
             let last = submissions.len() - 1;
             let submission = &mut submissions[last];
-            submission.steps.end += 1;
-            for (_, window) in step.windows() {
+            submission.dispatches.end += 1;
+            for (_, window) in windows_of(dispatch) {
                 if submission.windows.iter().all(|(held, _)| held != window) {
                     submission.windows.push((window.clone(), 0));
                 }
@@ -73,16 +82,22 @@ impl Itinerary {
         submissions
     }
 
-    fn new(plan: &Plan, job_bytes: usize) -> Result<Self> {
+    fn new(plan: &Plan, job_bytes: usize, job_offsets: Vec<u64>) -> Result<Self> {
         let request =
             |purpose, bytes| Request::new(purpose, bytes, plan.target.limits.max_buffer_size);
-        let padded = |window: &Window| window.bytes.len().next_multiple_of(UNIT);
-        let mut submissions = Self::group_steps(plan);
+        let padded = |window: &Window| window.bytes.len().next_multiple_of(VECTOR_BYTES);
+        let mut submissions = Self::group_dispatches(plan);
+
+        let mut requests = vec![
+            request(Purpose::Storage, plan.bytes_of(&Array::Scratch)),
+            request(Purpose::Storage, plan.bytes_of(&Array::Constants)),
+            request(Purpose::Uniform, job_bytes),
+        ];
 
         // Each operand has a ring of buffers, each as large as its largest window.
         let mut rings = OperandMap::<Ring>::default();
         let (mut fixed, mut per_slot) =
-            (request(Purpose::Storage, plan.table.scratch_bytes()).size + job_bytes, 0);
+            (requests.iter().map(|request| request.size).sum::<usize>(), 0);
         for (operand, need) in plan.problem.needs.iter() {
             let windows = submissions.iter().flat_map(|submission| &submission.windows);
             let Some(bytes) = windows
@@ -103,11 +118,7 @@ impl Itinerary {
         ))?;
         let slots = plan.cluster_len.min(1 + spare / per_slot.max(1));
 
-        let mut requests = vec![
-            request(Purpose::Storage, plan.table.scratch_bytes()),
-            request(Purpose::Uniform, job_bytes),
-        ];
-        for Submission { steps, windows, uploads, downloads } in &mut submissions {
+        for Submission { dispatches, windows, uploads, downloads } in &mut submissions {
             for (window, buffer) in windows {
                 let access = plan.problem.need(window.operand).access;
                 let ring = rings.get_mut(window.operand).expect("every window has a ring");
@@ -117,9 +128,9 @@ impl Itinerary {
                     if access == Access::Read { slots } else { 1 },
                     &mut requests,
                 );
-                let written = plan.steps[steps.clone()].iter().any(|step| {
-                    step.ports[port::RESULT..].iter().flatten().any(|port| port == window)
-                });
+                let written = plan.dispatches[dispatches.clone()]
+                    .iter()
+                    .any(|dispatch| windows_of(dispatch).any(|bound| bound == (true, window)));
                 for (transfers, needed) in [
                     (&mut *uploads, access != Access::Write && !was_held),
                     (&mut *downloads, written),
@@ -144,7 +155,7 @@ impl Itinerary {
                 most(|submission| staged_len(&submission.downloads)),
             ));
         }
-        Ok(Self { submissions, requests })
+        Ok(Self { submissions, requests, job_offsets })
     }
 
     /// The upload and read-back buffers of a submission.
@@ -219,12 +230,12 @@ impl GpuNorm {
         arrays: &mut OperandMap<HostArray<'_>>,
         wait: Wait,
     ) -> Result<()> {
-        let jobs = self.job_bytes(&plan.steps);
-        let itinerary = Itinerary::new(plan, jobs.len())?;
+        let (jobs, job_offsets) = self.job_bytes(plan);
+        let itinerary = Itinerary::new(plan, jobs.len(), job_offsets)?;
         let prepare = || {
             let buffers = self.shared.pool.take(self, &itinerary.requests)?;
-            let constants = plan.table.constant_words(&plan.problem);
-            self.queue().write_buffer(&buffers[SCRATCH], 0, bytemuck::cast_slice(&constants));
+            let constants = plan.constants.contents(&plan.problem);
+            self.queue().write_buffer(&buffers[CONSTANTS], 0, bytemuck::cast_slice(&constants));
             self.queue().write_buffer(&buffers[JOBS], 0, &jobs);
             Ok(buffers)
         };
@@ -264,14 +275,14 @@ impl GpuNorm {
         buffers: &[wgpu::Buffer],
         index: usize,
     ) -> Result<InFlight> {
-        let Submission { steps, windows, uploads, downloads } = &itinerary.submissions[index];
+        let Submission { dispatches, windows, uploads, downloads } = &itinerary.submissions[index];
         let (upload, read_back) = itinerary.staging(buffers, index);
         let mut encoder = self
             .device()
             .create_command_encoder(&wgpu::CommandEncoderDescriptor { label: Some("gpunorm") });
 
         let mut view = upload
-            .get_mapped_range_mut(..staged_len(uploads).max(UNIT) as u64)
+            .get_mapped_range_mut(..staged_len(uploads).max(VECTOR_BYTES) as u64)
             .map_err(|_| Error::DeviceLost)?;
         for transfer in uploads {
             let source = arrays.bytes(transfer.window.operand);
@@ -290,23 +301,22 @@ impl GpuNorm {
         drop(view);
         upload.unmap();
 
-        let locate = |window: &Window| {
-            let (_, buffer) = windows
-                .iter()
-                .find(|(held, _)| held == window)
-                .expect("a submission holds its windows");
-            (&buffers[*buffer], 0)
+        let locate = |array: &Array| {
+            let buffer = match array {
+                Array::Operand(window) => {
+                    let held = windows.iter().find(|(held, _)| held == window);
+                    held.expect("a submission holds its windows").1
+                }
+                Array::Constants => CONSTANTS,
+                Array::Scratch => SCRATCH,
+            };
+            (&buffers[buffer], 0)
         };
-        let bind = |index| {
-            self.dispatch(
-                plan,
-                &plan.steps[index],
-                (&buffers[JOBS], self.job_offset(index)),
-                (&buffers[SCRATCH], 0),
-                locate,
-            )
+        let bind = |index: usize| {
+            let job = (&buffers[JOBS], itinerary.job_offsets[index]);
+            self.bind_dispatch(plan, &plan.dispatches[index], job, locate)
         };
-        Bound { dispatches: steps.clone().map(bind).collect() }.record(&mut encoder);
+        Bound { dispatches: dispatches.clone().map(bind).collect() }.record(&mut encoder);
         for Transfer { buffer, staged, .. } in downloads {
             encoder.copy_buffer_to_buffer(
                 &buffers[*buffer],
@@ -332,7 +342,7 @@ fn download(
     arrays: &mut OperandMap<HostArray<'_>>,
 ) -> Result<()> {
     let view = read_back
-        .get_mapped_range(..staged_len(&submission.downloads).max(UNIT) as u64)
+        .get_mapped_range(..staged_len(&submission.downloads).max(VECTOR_BYTES) as u64)
         .map_err(|_| Error::DeviceLost)?;
     for transfer in &submission.downloads {
         let destination = arrays.bytes_mut(transfer.window.operand);

@@ -1,9 +1,11 @@
 //! Inputs that break naive formulas, on every back end.
 
-use gpunorm::{Activation, DType, Layout};
+use gpunorm::{Activation, AutoNorm, DType, Layout, Strategy, f16};
 
 use crate::case::{Affine, Case, Data, Kind};
-use crate::support::{LAYOUTS, TYPES, assert_right_everywhere, back_ends, outcome};
+use crate::support::{
+    LAYOUTS, TYPES, assert_right, assert_right_everywhere, back_ends, gpu, outcome, retarget,
+};
 
 /// Two planes, where `value(position, random)` gives the first and the second stays ordinary.
 fn with_first_plane(
@@ -44,6 +46,27 @@ fn hard_planes_meet_the_usual_tolerance() {
     }
 }
 
+/// The pivot comes from a sample of the values, so these make the sample as unlike the rest as can be.
+#[test]
+fn a_misleading_sample_meets_the_usual_tolerance() {
+    let planes: [fn(usize, f32) -> f32; 3] = [
+        |position, _| if position % 4 == position / 1024 % 4 { 1000.3 } else { 0.1 },
+        |position, _| if position % 4 == 0 { 1000.3 } else { 0.1 },
+        |position, _| if position % 32_768 < 8192 { 1000.3 } else { 0.1 },
+    ];
+    // With so small a grid, every invocation sums four batches around one pivot.
+    let streaming = retarget(gpu(), |target| {
+        (target.strategy, target.tuning.full_grid) = (Strategy::Split, 64)
+    });
+    for (layout, len) in [(Layout::Nchw, 8192), (Layout::Nchw, 65_536), (Layout::Nhwc, 4096)] {
+        for plane in planes {
+            let (case, data) = with_first_plane(DType::F32, layout, len, plane);
+            assert_right_everywhere(&case, &data);
+            assert_right(&case, &data, &outcome(&case, &data, &AutoNorm::Gpu(streaming.clone())));
+        }
+    }
+}
+
 #[test]
 fn a_constant_plane_gives_exactly_the_bias() {
     for layout in LAYOUTS {
@@ -58,9 +81,11 @@ fn a_constant_plane_gives_exactly_the_bias() {
 
 #[test]
 fn a_scale_need_not_fit_f32_once_divided_by_the_spread() {
-    for layout in LAYOUTS {
-        for (scale, spread) in [(1e37, 1e-3), (1e-28, 1e17)] {
-            let (case, data) = with_first_plane(DType::F32, layout, 5, |_, random| random * spread);
+    for (layout, dtype) in
+        LAYOUTS.into_iter().flat_map(|layout| [(layout, DType::F32), (layout, DType::BF16)])
+    {
+        for (scale, spread) in [(1e37, 2f32.powi(-10)), (1e-28, 2f32.powi(56))] {
+            let (case, data) = with_first_plane(dtype, layout, 64, |_, random| random * spread);
             let case = Case { scale: Affine::Scalar(scale), bias: Affine::Scalar(0.0), ..case };
             assert_right_everywhere(&case, &Data { input: data.input, ..case.data() });
         }
@@ -138,6 +163,19 @@ fn f16_overflow_is_infinite_and_spares_its_neighbour() {
             [f32::INFINITY, 1.0, 2.0, f32::NEG_INFINITY, 65504.0, f32::INFINITY, 3.0]
         );
         assert!(output[7].is_nan());
+    }
+}
+
+#[test]
+fn f16_rounds_to_nearest_even() {
+    // Around every tie between two positive f16 values, with the subnormal ones, and their negatives.
+    let ties = (0..0x7bffu16)
+        .map(|bits| f16::from_bits(bits).to_f32().midpoint(f16::from_bits(bits + 1).to_f32()));
+    let values: Vec<f32> =
+        ties.flat_map(|tie| [tie.next_down(), tie, -tie, -tie.next_up()]).collect();
+    let expected: Vec<f32> = values.iter().map(|&value| f16::from_f32(value).to_f32()).collect();
+    for output in scaled_ones(DType::F16, &values) {
+        assert!(output == expected);
     }
 }
 

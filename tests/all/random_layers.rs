@@ -1,6 +1,6 @@
 //! Random layers, options and devices against f64.
 
-use gpunorm::{AutoNorm, DType, Error, GpuNorm, Layout, Pass, Strategy};
+use gpunorm::{AutoNorm, DType, Error, GpuNorm, Layout, Pass, Strategy, Tuning};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::strategy::Strategy as Draw;
@@ -17,23 +17,39 @@ struct Device {
     binding: u64,
     storage_buffers: u32,
     subgroups: bool,
-    software: bool,
+    tuning: Tuning,
 }
 
 fn any_device() -> impl Draw<Value = Device> {
-    let strategy = select(vec![Strategy::Auto, Strategy::Split, Strategy::Fused, Strategy::Fused]);
+    use Strategy::{Auto, Cooperative, Fused, Split};
+    // Small tensors then take the paths of large ones: several batches, and several workgroups to a set.
+    let crowded = Tuning {
+        workgroup: 64,
+        largest_workgroup: 64,
+        full_grid: 64,
+        registers: 12,
+        patience: 2,
+        ..Tuning::DISCRETE
+    };
     (
-        strategy,
+        select(vec![Auto, Split, Fused, Fused, Cooperative]),
         select(vec![1 << 13, 1 << 15, 1 << 17, 1 << 27]),
         select(vec![4, 8]),
-        any::<[bool; 2]>(),
+        any::<bool>(),
+        select(vec![
+            Tuning::DISCRETE,
+            Tuning::INTEGRATED,
+            Tuning::MOBILE,
+            Tuning::SOFTWARE,
+            crowded,
+        ]),
     )
-        .prop_map(|(strategy, binding, storage_buffers, [subgroups, software])| Device {
+        .prop_map(|(strategy, binding, storage_buffers, subgroups, tuning)| Device {
             strategy,
             binding,
             storage_buffers,
             subgroups,
-            software,
+            tuning,
         })
 }
 
@@ -41,9 +57,9 @@ impl Device {
     /// Bindings grow until the case's parameters fit one.
     fn open(self, case: &Case) -> GpuNorm {
         let gpu = retarget(&with_binding(gpu(), self.binding), |target| {
-            (target.strategy, target.software) = (self.strategy, self.software);
+            (target.strategy, target.tuning) = (self.strategy, self.tuning);
             target.limits.max_storage_buffers_per_shader_stage = self.storage_buffers;
-            target.subgroups &= self.subgroups;
+            target.subgroup_size = if self.subgroups { target.subgroup_size } else { 1 };
         });
         let pass = case
             .backward
@@ -60,7 +76,7 @@ impl Device {
 }
 
 proptest! {
-    #![proptest_config(draws(32))]
+    #![proptest_config(draws(60))]
 
     #[test]
     fn slices_match_f64(case in any_case(), gaps in any_gaps(), device in any_device()) {
@@ -70,6 +86,8 @@ proptest! {
 
     #[test]
     fn buffers_match_f64_and_keep_their_guards(case in any_case(), gaps in any_gaps(), device in any_device(), how in any::<[bool; 4]>()) {
+        // A cooperative plan cannot be bound in place.
+        let case = Case { in_place: case.in_place && device.strategy != Strategy::Cooperative, ..case };
         let (data, placements) = (case.data(), Placements::new(&case, &gaps));
         let how = Arrangement { one_buffer: how[0], parameters_in_buffers: how[1], lends_scratch: how[2], gradient_in_place: how[3] && gaps[0] == gaps[1] };
         let fill = |data: &_, blank| on_buffers(&device.open(&case), &case, &placements.tensor(&case), data, blank, how).unwrap();
@@ -84,7 +102,7 @@ fn each_path_matches_f64() {
     use Kind::{Batch, BatchTraining, Group, Instance, Layer, Rms};
     use Layout::{Nchw, Nhwc};
     use Strategy::{Auto, Cooperative, Fused, Split};
-    let table: [(Case, Strategy, Strategy); 15] = [
+    let table: [(Case, Strategy, Strategy); 21] = [
         (
             Case { scale: Affine::PerSample, ..Case::new(Layer(-1), F16, Nchw, &[3, 5, 2001]) },
             Split,
@@ -104,6 +122,12 @@ fn each_path_matches_f64() {
         (Case::new(Batch, F16, Nchw, &[9, 33, 7, 7]), Auto, Split),
         (Case::new(BatchTraining, F32, Nchw, &[300, 64]), Fused, Fused),
         (Case::new(Instance, F32, Nchw, &[2, 40_000, 3]), Split, Split),
+        (Case::new(Rms(-1), BF16, Nchw, &[9001, 5]).with_backward(), Auto, Fused),
+        (Case::new(Layer(-1), F32, Nchw, &[70_001, 3]).with_backward(), Auto, Fused),
+        (Case::new(Rms(-1), BF16, Nchw, &[3, 70_001]).with_backward(), Auto, Split),
+        (Case::new(Instance, F16, Nhwc, &[9001, 2, 2]).with_backward(), Auto, Fused),
+        (Case::new(Instance, F16, Nhwc, &[999, 3, 5]), Auto, Fused),
+        (Case::new(Instance, BF16, Nhwc, &[1, 32, 4096]), Fused, Fused),
     ];
     for (case, asked, runs) in table {
         let (gpu, data) = (gpu().with_strategy(asked), case.data());
@@ -132,10 +156,11 @@ fn bits_are_the_same_on_every_run_with_and_without_subgroups() {
     {
         let (gpu, data) = (gpu().with_strategy(strategy), case.data());
         let run = |gpu: &GpuNorm| outcome(&case, &data, &AutoNorm::Gpu(gpu.clone()));
-        let first = run(&gpu);
-        assert_right(&case, &data, &first);
-        assert!(first == run(&gpu), "{case}");
-        assert!(first == run(&retarget(&gpu, |target| target.subgroups = false)), "{case}");
+        for gpu in [retarget(&gpu, |target| target.subgroup_size = 1), gpu] {
+            let first = run(&gpu);
+            assert_right(&case, &data, &first);
+            assert!(first == run(&gpu), "{case}");
+        }
     }
 }
 
@@ -164,4 +189,12 @@ fn tensors_and_planes_stream_in_many_pieces() {
         let data = case.data();
         assert_right(&case, &data, &outcome(&case, &data, &AutoNorm::Gpu(gpu().clone())));
     }
+}
+
+#[test]
+fn one_invocation_takes_odd_columns_in_turn() {
+    let norm = AutoNorm::Gpu(retarget(gpu(), |target| target.tuning = Tuning::SOFTWARE));
+    let case = Case::new(Kind::Instance, DType::F16, Layout::Nhwc, &[999, 3, 5]).with_backward();
+    let data = case.data();
+    assert_right(&case, &data, &outcome(&case, &data, &norm));
 }

@@ -1,6 +1,6 @@
-//! naga validates every shader variant, and translates it for every back end.
+//! naga validates the listed shader variants, and translates them for every back end.
 
-use naga::back::{glsl, hlsl, msl, pipeline_constants, spv};
+use naga::back::{glsl, hlsl, msl, spv};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 use rayon::prelude::*;
 
@@ -23,12 +23,6 @@ fn translate(variant: &gpunorm::ShaderVariant) -> anyhow::Result<()> {
     let info =
         Validator::new(ValidationFlags::all(), Capabilities::SHADER_FLOAT16_IN_FLOAT32 | subgroups)
             .validate(&module)?;
-    let (module, info) = pipeline_constants::process_overrides(
-        &module,
-        &info,
-        Some((stage, entry_point)),
-        &Default::default(),
-    )?;
 
     spv::write_vec(
         &module,
@@ -42,9 +36,13 @@ fn translate(variant: &gpunorm::ShaderVariant) -> anyhow::Result<()> {
         &msl::Options { lang_version: (2, 2), ..Default::default() },
         &Default::default(),
     )?;
-    let options = hlsl::Options { shader_model: hlsl::ShaderModel::V6_0, ..Default::default() };
-    hlsl::Writer::new(&mut String::new(), &options, &Default::default())
-        .write(&module, &info, None)?;
+    // Direct3D is offered neither of these, and may have only FXC's shader model.
+    if !variant.uses_subgroups() && !variant.is_cooperative() {
+        assert!(!source.contains("workgroupUniformLoad"));
+        let options = hlsl::Options { shader_model: hlsl::ShaderModel::V5_1, ..Default::default() };
+        hlsl::Writer::new(&mut String::new(), &options, &Default::default())
+            .write(&module, &info, None)?;
+    }
     let options = glsl::Options { version: glsl::Version::new_gles(310), ..Default::default() };
     let pipeline = glsl::PipelineOptions {
         shader_stage: stage,

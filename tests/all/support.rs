@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use gpunorm::{AutoNorm, CpuNorm, DType, GpuNorm, Layout, Strategy, Target, wgpu};
+use gpunorm::{AutoNorm, CpuNorm, DType, GpuNorm, Layout, Strategy, Target, Tuning, wgpu};
 
 use crate::case::{Case, Data, Outcome, Reference};
 
@@ -28,8 +28,11 @@ pub fn new_gpu() -> GpuNorm {
 
 /// The shared context. Even on a software adapter it runs the kernels that hardware gets.
 pub fn gpu() -> &'static GpuNorm {
-    static GPU: LazyLock<GpuNorm> =
-        LazyLock::new(|| retarget(&new_gpu(), |target| target.software = false));
+    static GPU: LazyLock<GpuNorm> = LazyLock::new(|| {
+        retarget(&new_gpu(), |target| {
+            (target.tuning, target.cooperates) = (Tuning::DISCRETE, true);
+        })
+    });
     &GPU
 }
 

@@ -41,7 +41,7 @@ pub fn run(args: &Args) -> Result<()> {
         writeln!(
             out,
             "limits: {binding} MiB per binding, {buffers} storage buffers, subgroups {}",
-            if target.subgroups { "on" } else { "off" }
+            if target.subgroup_size > 1 { "on" } else { "off" }
         )?;
         let strategies = args
             .device

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
-use gpunorm::{AutoNorm, CpuNorm, GpuNorm, Strategy, wgpu};
+use gpunorm::{AutoNorm, CpuNorm, GpuNorm, Strategy, Tuning, wgpu};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum DeviceName {
@@ -89,7 +89,9 @@ impl DeviceOptions {
         let gpu = GpuNorm::from_device(&device, &queue).context("--device")?;
         let mut target = gpu.target().clone();
         target.strategy = self.strategy().unwrap_or_default();
-        target.software &= !self.hardware_kernels;
+        if self.hardware_kernels && target.tuning == Tuning::SOFTWARE {
+            (target.tuning, target.cooperates) = (Tuning::DISCRETE, true);
+        }
         gpu.with_target(target).context("--device")
     }
 }

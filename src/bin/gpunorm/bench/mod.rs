@@ -200,7 +200,7 @@ fn on_buffers(
     settings: &Settings,
 ) -> Result<Vec<Row>> {
     // A software adapter is bound by its arithmetic, not by memory.
-    let rig = &Rig::new(gpu, case, data, if gpu.target().software { 0 } else { rotation })
+    let rig = &Rig::new(gpu, case, data, if rig::is_software(gpu) { 0 } else { rotation })
         .context("--shape")?;
     let (mut rows, mut recorders) = (Vec::new(), vec![rig.copy()]);
     for &strategy in strategies {

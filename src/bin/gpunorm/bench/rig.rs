@@ -28,6 +28,10 @@ pub struct Rig<'a> {
     small: [wgpu::Buffer; 5],
 }
 
+pub fn is_software(gpu: &GpuNorm) -> bool {
+    gpu.device().adapter_info().device_type == wgpu::DeviceType::Cpu
+}
+
 fn stride(case: &Case) -> u64 {
     case.tensor().buffer_size().next_multiple_of(256)
 }
@@ -192,14 +196,14 @@ impl<'a> Rig<'a> {
     pub fn time(&self, recorder: &Recorder, calls: usize) -> Duration {
         let (device, queue) = (self.gpu.device(), self.gpu.queue());
         let queries = (device.features().contains(wgpu::Features::TIMESTAMP_QUERY)
-            && !self.gpu.target().software)
-            .then(|| {
-                device.create_query_set(&wgpu::QuerySetDescriptor {
-                    label: None,
-                    ty: wgpu::QueryType::Timestamp,
-                    count: 2,
-                })
-            });
+            && !is_software(&self.gpu))
+        .then(|| {
+            device.create_query_set(&wgpu::QuerySetDescriptor {
+                label: None,
+                ty: wgpu::QueryType::Timestamp,
+                count: 2,
+            })
+        });
         let timestamp_writes = queries.as_ref().map(|query_set| wgpu::ComputePassTimestampWrites {
             query_set,
             beginning_of_pass_write_index: Some(0),

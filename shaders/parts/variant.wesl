@@ -1,0 +1,42 @@
+// What a kernel is compiled for. The linker turns each `override` into a constant, and unrolls every
+// `for` loop that counts up to one, because values stay in registers only under constant indices.
+//
+// `@if` tests these flags:
+//
+//   backward      the pass computes gradients
+//   columns       each lane of a vector is in a set of its own; otherwise all are in one
+//   centred       statistics include a mean, which they do not in RMS norm
+//   frozen        mean and variance are parameters, as in batch norm for inference
+//   ragged        runs may start and end inside a vector
+//   narrows       some result has 16 bits
+//   subgroups     invocations may trade values by shuffles
+//   NAME          the kernel uses the operand of that name
+//   NAME_varies   that operand differs between the vectors of one invocation
+//
+// A flag that only one file tests is explained there.
+
+override WORKGROUP: u32;
+
+// Elements in a vector, which is what one invocation loads at once: 1, 2, 4 or 8.
+override LANES: u32;
+// Arithmetic works on quads of `f32`. A vector has `QUADS` of them, and `QUAD_LANES` lanes of each
+// are in use. Compilers drop the work on the others.
+override QUADS: u32;
+override QUAD_LANES: u32;
+
+// Invocations that share a reduction.
+override TEAM: u32;
+// Vectors that an invocation loads before it uses any.
+override SLOTS: u32;
+// Those whose results it computes before it stores any.
+override STORED_SLOTS: u32;
+
+// Bits as they lie in memory, from the first word on.
+alias Bits = vec4u;
+// A record of moments or gradient sums for each lane of a quad.
+alias Records = array<Bits, 4>;
+alias Vector = array<vec4f, QUADS>;
+alias Mask = array<vec4<bool>, QUADS>;
+
+const LANE_NUMBERS = vec4(0u, 1u, 2u, 3u);
+const LANES_IN_USE = LANE_NUMBERS < vec4(QUAD_LANES);

@@ -1,0 +1,111 @@
+//! Lists shader modules, so that tests can put them through a compiler.
+
+use std::collections::HashSet;
+
+use super::kernel::{Flag, Stage};
+use super::{Plan, Strategy, Target, Tuning, Variant};
+use crate::{Activation, DType, Gradients, Layer, Operand, Param, Pass, Running, TensorDesc};
+
+/// One WGSL module.
+#[doc(hidden)]
+#[derive(Clone, Debug)]
+pub struct ShaderVariant(Variant);
+
+impl ShaderVariant {
+    pub fn source(&self) -> String {
+        self.0.source()
+    }
+
+    pub fn entry_point(&self) -> &'static str {
+        self.0.kernel.stage.name()
+    }
+
+    pub fn uses_subgroups(&self) -> bool {
+        self.0.kernel.shuffles > 0
+    }
+
+    pub fn is_cooperative(&self) -> bool {
+        self.0.kernel.stage == Stage::Cooperative
+    }
+}
+
+/// Variants combine freely, so they are too many to list. These show each kernel with every value
+/// of every flag that the shaders test, in either pass.
+#[doc(hidden)]
+pub fn shader_variants() -> Vec<ShaderVariant> {
+    let (mut seen, mut variants) = (HashSet::new(), Vec::new());
+    for (index, plan) in plans().enumerate() {
+        for dispatch in &plan.dispatches {
+            let in_place = |operand| match operand {
+                Operand::Output if index % 2 == 1 => Operand::Input,
+                Operand::GradInput if index % 2 == 1 => Operand::GradOutput,
+                other => other,
+            };
+            let variant = dispatch.variant_with(in_place);
+            let kernel = (variant.kernel.stage, variant.kernel.flags.has(Flag::Backward));
+            let before = seen.len();
+            seen.extend(variant.flags().into_iter().map(|flag| (kernel, flag)));
+            if seen.len() > before {
+                variants.push(ShaderVariant(variant));
+            }
+        }
+    }
+    variants
+}
+
+fn layers() -> Vec<Layer> {
+    use Activation::{Clamp, Gelu, GeluTanh, LeakyRelu, Relu, Silu};
+    let array = Param::Buffer;
+    let affine = |layer: Layer, dtype| layer.scale(array(dtype)).bias(array(dtype));
+    let mut layers = vec![
+        affine(Layer::instance(), DType::F32),
+        affine(Layer::batch(array(DType::F32), array(DType::F16)), DType::BF16),
+        affine(Layer::batch_training(), DType::F32).running(Running::default()),
+        affine(Layer::group(2), DType::F16).lengths(crate::Lengths::Buffer),
+        affine(Layer::layer(-1), DType::F16).residual(),
+        affine(Layer::rms(-1), DType::F32).bias(Param::BufferPerSample(DType::F32)),
+    ];
+    let activations = [Relu, LeakyRelu(0.1), Clamp(0.0, 6.0), Silu, Gelu, GeluTanh];
+    layers
+        .extend(activations.map(|activation| layers[0].clone().residual().activation(activation)));
+    layers
+}
+
+fn tensors() -> impl Iterator<Item = TensorDesc> {
+    let shapes = [[2, 8, 64], [2, 3, 4], [2, 6, 49], [2, 4, 2001], [2, 2, 50_001], [2, 2, 1 << 19]];
+    let types = [DType::F32, DType::F16, DType::BF16];
+    types.into_iter().flat_map(move |dtype| {
+        shapes.into_iter().flat_map(move |[n, c, len]| {
+            let planar = TensorDesc::nchw(dtype, [n, c, len]);
+            let strided = planar.clone().strides(1, [c * len * 3, len * 3, 2]);
+            [planar, TensorDesc::nhwc(dtype, [n, len, c]), strided]
+        })
+    })
+}
+
+fn targets() -> impl Iterator<Item = Target> {
+    let small = wgpu::Limits {
+        max_storage_buffer_binding_size: 1 << 20,
+        ..wgpu::Limits::downlevel_defaults()
+    };
+    [
+        Target { strategy: Strategy::Cooperative, ..Target::default() },
+        Target { strategy: Strategy::Split, ..Target::default() },
+        Target { tuning: Tuning::SOFTWARE, ..Target::default() },
+        Target { limits: small, tuning: Tuning::MOBILE, ..Target::default() },
+        Target { strategy: Strategy::Cooperative, subgroup_size: 32, ..Target::default() },
+    ]
+    .into_iter()
+}
+
+fn plans() -> impl Iterator<Item = Plan> {
+    let cases = targets().flat_map(|target| tensors().map(move |tensor| (target.clone(), tensor)));
+    cases.flat_map(|(target, tensor)| {
+        let plans = layers().into_iter().flat_map(|layer| {
+            let gradients = Gradients { residual: layer.residual, ..Gradients::INPUT_SCALE_BIAS };
+            let passes = [Pass::Forward, Pass::ForwardWithStatistics, Pass::Backward(gradients)];
+            passes.map(|pass| Plan::new(&layer, &tensor, pass, &target).ok())
+        });
+        plans.flatten().collect::<Vec<_>>()
+    })
+}

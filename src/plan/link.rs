@@ -1,0 +1,270 @@
+//! Links the WESL files in `shaders/` into the WGSL module of one variant.
+//!
+//! WESL resolves imports and `@if`. What is generated here is only the value of each `override`, the
+//! access mode of each binding, and the unrolling of loops that count up to such a value.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+
+use wesl::syntax::{
+    CompoundStatement, Declaration, DeclarationKind, Expression, GlobalDeclaration,
+    LiteralExpression, Statement, StatementNode, TranslationUnit,
+};
+use wesl::{CompileOptions, Features, Mangler, ModulePath, ResolveError, Resolver};
+
+use super::kernel::{Access, Format, Kernel, Spread, Stage, TermUse};
+use super::variant::{Binding, Cell, Variant};
+
+macro_rules! files {
+    ($($path:literal),* $(,)?) => {
+        &[$(($path, include_str!(concat!("../../shaders/", $path, ".wesl")))),*]
+    };
+}
+
+#[rustfmt::skip]
+const FILES: &[(&str, &str)] = files![
+    "compute_mean_var", "merge", "normalize", "fused_rows", "fused_columns", "cooperative",
+    "update_running", "copy",
+    "formats/bfloat16", "formats/float16", "formats/halves", "formats/single",
+    "parts/activation", "parts/backward", "parts/cells", "parts/columns", "parts/float",
+    "parts/formula", "parts/forward", "parts/gradient_sums", "parts/held", "parts/integer", "parts/job",
+    "parts/moments", "parts/operand", "parts/reduction", "parts/rows", "parts/team",
+    "parts/team_merge", "parts/variant", "parts/walk",
+];
+
+fn file(path: &str) -> Option<&'static str> {
+    FILES.iter().find(|file| file.0 == path).map(|file| file.1)
+}
+
+impl Variant {
+    /// The whole WGSL text.
+    pub fn source(&self) -> String {
+        let flags = self.flags().into_iter().map(|flag| (flag, true.into())).collect();
+        let features = Features { flags, ..Features::default() };
+        let options = CompileOptions { features, validate: false, ..CompileOptions::default() };
+        let root = "package::kernel".parse().expect("the path is valid");
+        wesl::compile(&root, self, &ByModule, &options)
+            .unwrap_or_else(|error| panic!("the shaders link for every variant: {error}"))
+            .to_string()
+    }
+
+    fn operands(&self) -> impl Iterator<Item = (&Access, Option<Binding>)> {
+        self.kernel.operands.iter().zip(self.bindings.iter().copied())
+    }
+
+    pub(super) fn flags(&self) -> Vec<String> {
+        let Kernel { shape, flags, shuffles, .. } = self.kernel;
+        let of_shape =
+            [("columns", shape.columns), ("ragged", shape.ragged), ("subgroups", shuffles > 0)];
+        let of_shape = of_shape.into_iter().filter(|flag| flag.1).map(|flag| flag.0);
+        let mut all: Vec<String> =
+            flags.iter().map(|flag| flag.name()).chain(of_shape).map(String::from).collect();
+        for (access, binding) in self.operands() {
+            let (name, cell) = (access.role.name(), binding.map(|binding| binding.cell));
+            let dtype =
+                if let Format::Float(dtype) = access.format { dtype } else { crate::DType::F32 };
+            let own = [
+                (&*dtype.to_string(), true),
+                ("scalar", access.spread == Spread::Scalar),
+                ("splat", access.spread == Spread::Splat),
+                ("dense", access.spread == Spread::Dense),
+                ("contiguous", access.spread == Spread::Contiguous),
+                ("half_words", access.width < 4),
+                ("starts_at_zero", access.starts_at_zero),
+                ("varies", access.varies),
+                ("atomic", cell == Some(Cell::Atomic)),
+                ("words", cell == Some(Cell::Word)),
+                ("pairs", cell == Some(Cell::Pair)),
+                (
+                    "whole",
+                    access.width > 4 && cell.is_some_and(|cell| cell.bytes() == access.width),
+                ),
+            ]
+            .map(|(flag, is_set)| is_set.then(|| format!("{name}_{flag}")));
+            all.extend(own.into_iter().flatten().chain([name.into()]));
+        }
+        all
+    }
+
+    /// The values of the `override`s that are numbers.
+    fn constants(&self, operand: Option<&Access>) -> HashMap<&'static str, usize> {
+        let Kernel { stage, shape, shuffles, ref operands, .. } = self.kernel;
+        let through_memory = (shape.team >> shuffles).ilog2();
+        let levels = through_memory.div_ceil(3);
+        let stored = (1..=if stage == Stage::Normalize { shape.slots } else { 4 })
+            .rfind(|stored| shape.slots % stored == 0)
+            .unwrap_or(1);
+        // A streaming kernel takes up to four batches, and padding may hide any part of one.
+        let samples_all = stage == Stage::ComputeMeanVar
+            || operands.iter().any(|access| access.role == super::kernel::Role::Lengths);
+        // Down columns, each lane is a set and needs slots of its own.
+        let by_slots = if shape.columns { (shape.slots / 3).max(1) } else { 4 };
+        let sample_period =
+            if samples_all { 1 } else { 1 << by_slots.min(shape.quad_lanes()).ilog2() };
+        let terms = operands.iter().flat_map(|access| &access.terms).map(|term| term.index);
+        let mut all = HashMap::from([
+            ("WORKGROUP", shape.workgroup),
+            ("LANES", shape.lanes),
+            ("QUADS", shape.lanes.div_ceil(4)),
+            ("QUAD_LANES", shape.quad_lanes()),
+            ("TEAM", shape.team),
+            ("SLOTS", shape.slots),
+            ("FULL_SLOTS", shape.full_slots),
+            ("SAMPLE_PERIOD", sample_period),
+            ("STORED_SLOTS", stored),
+            ("STORE_TURNS", shape.slots / stored),
+            ("SPACING", shape.spacing()),
+            ("SHUFFLES", shuffles as usize),
+            ("LEVELS", levels as usize),
+            ("RADIX", 1 << through_memory.div_ceil(levels.max(1))),
+            ("JOB_TERMS", usize::from(terms.max().unwrap_or(0)) + 1),
+        ]);
+        if let Some(Access { role, terms, width, .. }) = operand {
+            all.extend([
+                ("NUMBER", *role as usize),
+                ("TERMS", terms.len()),
+                ("WORDS", width.div_ceil(4)),
+            ]);
+        }
+        all
+    }
+
+    /// The operand that a module is a copy for.
+    fn operand_of(&self, path: &ModulePath) -> Option<(&Access, Option<Binding>)> {
+        let [folder, name] = &path.components[..] else { return None };
+        let is_copy = matches!(&**folder, "operands" | "cells");
+        self.operands().find(|(access, _)| is_copy && access.role.name() == name)
+    }
+
+    fn kernel_text(&self) -> Option<String> {
+        let mut text = file(self.kernel.stage.name())?.to_owned();
+        for (_, Binding { owner, writable, .. }) in self.owned_bindings() {
+            let declared = |writable| {
+                format!(
+                    "{}> {}_buffer:",
+                    if writable { "read_write" } else { "read" },
+                    owner.name()
+                )
+            };
+            text = text.replace(&declared(!writable), &declared(writable));
+        }
+        Some(text)
+    }
+}
+
+impl Resolver for Variant {
+    fn resolve_source<'a>(&'a self, path: &ModulePath) -> Result<Cow<'a, str>, ResolveError> {
+        let name = path.components.join("/");
+        let text = match self.operand_of(path) {
+            Some((access, binding)) => {
+                let template =
+                    if name.starts_with("cells") { "parts/cells" } else { "parts/operand" };
+                let owner = binding.map_or(access.role, |binding| binding.owner).name();
+                file(template).map(|text| {
+                    let text = text.replace("this_buffer", &format!("{owner}_buffer"));
+                    text.replace("this", access.role.name()).into()
+                })
+            }
+            None if name == "kernel" => self.kernel_text().map(Cow::from),
+            None => file(&name).map(Cow::from),
+        };
+        text.ok_or_else(|| ResolveError::ModuleNotFound(path.clone(), "not in this variant".into()))
+    }
+
+    fn resolve_module(&self, path: &ModulePath) -> Result<TranslationUnit, ResolveError> {
+        let source = self.resolve_source(path)?;
+        let located = |error| wesl::Diagnostic::from(error).with_source(source.to_string());
+        let mut module: TranslationUnit = source.parse().map_err(located)?;
+        let operand = self.operand_of(path).map(|(access, _)| access);
+        let constants = self.constants(operand);
+        for declaration in &mut module.global_declarations {
+            match declaration.node_mut() {
+                GlobalDeclaration::Declaration(constant)
+                    if constant.kind == DeclarationKind::Override =>
+                {
+                    let value = match constants.get(constant.ident.name().as_str()) {
+                        Some(&value) => number(value),
+                        None => term_uses(operand.map_or(&[], |access| &access.terms)),
+                    };
+                    (constant.kind, constant.initializer) =
+                        (DeclarationKind::Const, Some(value.into()));
+                }
+                GlobalDeclaration::Function(function) => {
+                    unroll_within(&mut function.body, &constants)
+                }
+                _ => {}
+            }
+        }
+        Ok(module)
+    }
+}
+
+fn number(value: usize) -> Expression {
+    LiteralExpression::U32(value as u32).into()
+}
+
+fn term_uses(terms: &[TermUse]) -> Expression {
+    let each = terms.iter().map(|TermUse { index, coordinate, divides, wraps, scales }| {
+        format!("TermUse({index}, {coordinate}, {divides}, {wraps}, {scales})")
+    });
+    let text = format!("array({})", each.collect::<Vec<_>>().join(", "));
+    text.parse().expect("this is an expression")
+}
+
+/// Replaces each `for (var i = 0u; i < CONSTANT; i++)` by a copy of its body for every `i`. wgpu adds
+/// a guard to every loop, which can stop a driver from doing that.
+fn unroll_within(block: &mut CompoundStatement, constants: &HashMap<&str, usize>) {
+    for statement in &mut block.statements {
+        match statement.node_mut() {
+            Statement::Compound(inner) => unroll_within(inner, constants),
+            Statement::Loop(repeated) => unroll_within(&mut repeated.body, constants),
+            Statement::For(repeated) => unroll_within(&mut repeated.body, constants),
+            Statement::If(choice) => {
+                unroll_within(&mut choice.if_clause.body, constants);
+                choice
+                    .else_clause
+                    .iter_mut()
+                    .for_each(|other| unroll_within(&mut other.body, constants));
+            }
+            _ => {}
+        }
+        if let Some(copies) = unrolled(statement, constants) {
+            *statement = copies;
+        }
+    }
+}
+
+fn unrolled(statement: &Statement, constants: &HashMap<&str, usize>) -> Option<StatementNode> {
+    let Statement::For(repeated) = statement else { return None };
+    let Statement::Declaration(counter) = repeated.initializer.as_deref()? else { return None };
+    let Expression::Binary(test) = repeated.condition.as_deref()? else { return None };
+    let Expression::TypeOrIdentifier(end) = test.right.node() else { return None };
+    let count = *constants.get(end.ident.name().as_str())?;
+    let copy = |index| {
+        let (kind, initializer) = (DeclarationKind::Const, Some(number(index).into()));
+        let mut body = repeated.body.clone();
+        let counter = Declaration { kind, initializer, ..counter.clone() };
+        body.statements.insert(0, Statement::Declaration(counter).into());
+        Statement::Compound(body).into()
+    };
+    let statements = (0..count).map(copy).collect();
+    Some(
+        Statement::Compound(CompoundStatement {
+            attributes: repeated.attributes.clone(),
+            statements,
+        })
+        .into(),
+    )
+}
+
+/// Names an item after its file, or its operand, so that the linked module still reads well.
+struct ByModule;
+
+impl Mangler for ByModule {
+    fn mangle(&self, path: &ModulePath, item: &str) -> String {
+        match &path.components[..] {
+            [folder, name] if folder == "cells" => format!("{name}_cells_{item}"),
+            components => format!("{}_{item}", components.last().map_or("", String::as_str)),
+        }
+    }
+}

@@ -1,0 +1,190 @@
+//! Turns a validated problem into dispatches. Nothing here touches a device.
+//!
+//! The tensor is cut into pieces that fit a binding. [`schedule`] orders the stages over those
+//! pieces, [`tiling`] shares a piece among invocations as a [`Tuning`] advises, and [`dispatch`] makes
+//! a kernel and its uniform block of that. [`link`] turns a kernel into WGSL.
+
+mod addressing;
+mod catalogue;
+mod dispatch;
+mod kernel;
+mod link;
+mod memory;
+mod operands;
+mod schedule;
+mod target;
+#[cfg(test)]
+mod tests;
+mod tiling;
+mod totals;
+mod tuning;
+mod uniform;
+mod variant;
+
+pub use catalogue::{ShaderVariant, shader_variants};
+pub(crate) use dispatch::Dispatch;
+pub(crate) use memory::{Array, VECTOR_BYTES, Window};
+pub(crate) use target::useful_features;
+pub use target::{Strategy, Target};
+pub use tuning::Tuning;
+pub(crate) use variant::{Placement, Variant};
+
+use self::memory::{Constants, Location};
+use self::schedule::{Misfit, Schedule};
+use crate::problem::{Access, Problem};
+use crate::{Error, Layer, Operand, Pass, Result, TensorDesc};
+
+/// Bounds the time and memory that planning takes.
+const MAX_PIECES: usize = 1 << 14;
+
+/// The dispatches for one pass of a layer over one tensor: plain data, made without a device.
+///
+/// ```
+/// use gpunorm::{DType, Layer, Pass, Plan, Strategy, Target, TensorDesc};
+///
+/// let tensor = TensorDesc::nchw(DType::F16, [16, 256, 64, 64]);
+/// let plan = Plan::new(&Layer::instance(), &tensor, Pass::Forward, &Target::default())?;
+/// assert_eq!((plan.strategy(), plan.dispatches()), (Strategy::Fused, 1));
+/// assert_eq!(plan.bytes_moved(), 2 * tensor.buffer_size());
+/// # Ok::<(), gpunorm::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub(crate) problem: Problem,
+    pub(crate) target: Target,
+    pub(crate) constants: Constants,
+    pub(crate) dispatches: Vec<Dispatch>,
+    scratch_bytes: usize,
+    /// Pieces that are reduced before the first of them is read again.
+    pub(crate) cluster_len: usize,
+}
+
+impl Plan {
+    /// Plans for any target. [`GpuNorm::plan`](crate::GpuNorm::plan) does so for its own device.
+    ///
+    /// # Errors
+    /// Whatever is wrong with the descriptions, [`Error::Limits`], or [`Error::TooLarge`].
+    pub fn new(layer: &Layer, tensor: &TensorDesc, pass: Pass, target: &Target) -> Result<Self> {
+        Self::in_pieces(Problem::new(layer, tensor, pass)?, target, usize::MAX)
+    }
+
+    /// Plans with at most `piece_bytes` of each tensor, and of per-piece scratch, in a dispatch.
+    pub(crate) fn in_pieces(problem: Problem, target: &Target, piece_bytes: usize) -> Result<Self> {
+        target.check_minimum()?;
+        let mut plan = Self {
+            problem,
+            target: target.clone(),
+            constants: Constants::default(),
+            dispatches: Vec::new(),
+            scratch_bytes: 0,
+            cluster_len: 1,
+        };
+        plan.check_small_arrays()?;
+        if plan.problem.geometry.size.len() == 0 {
+            plan.dispatches = plan.zero_results();
+        } else {
+            plan.constants = Constants::new(&plan.problem);
+            (plan.dispatches, plan.scratch_bytes, plan.cluster_len) = plan.search(piece_bytes)?;
+        }
+        Ok(plan)
+    }
+
+    /// Arrays that are not cut into pieces must fit one binding.
+    fn check_small_arrays(&self) -> Result<()> {
+        let is_empty = self.problem.geometry.size.len() == 0;
+        let is_cut = |operand: Operand| {
+            let by_set = [Operand::Statistics, Operand::RunningMean, Operand::RunningVar];
+            operand.is_tensor() || (by_set.contains(&operand) && !is_empty)
+        };
+        let whole = self.problem.needs.iter().filter(|&(operand, _)| !is_cut(operand));
+        let mut sizes = whole.map(|(_, need)| need.view.span.saturating_mul(need.element_size));
+        let most = self.target.binding_bytes();
+        if Constants::new(&self.problem).bytes > most || sizes.any(|bytes| bytes > most) {
+            return Err(Error::TooLarge("the parameters do not fit one binding"));
+        }
+        Ok(())
+    }
+
+    /// An empty tensor has empty statistics and zero gradients.
+    fn zero_results(&self) -> Vec<Dispatch> {
+        let Self { problem, target, .. } = self;
+        let results = problem
+            .needs
+            .iter()
+            .filter(|(_, need)| need.access == Access::Write && need.view.span > 0);
+        let zero = |(operand, need): (Operand, &crate::problem::Need)| {
+            operands::copy(None, Location::whole(problem, operand, target), need.view.span, target)
+        };
+        results.map(zero).collect()
+    }
+
+    /// Halves the pieces until their windows and their scratch fit.
+    fn search(&self, piece_bytes: usize) -> Result<(Vec<Dispatch>, usize, usize)> {
+        let Self { problem, target, constants, .. } = self;
+        let (size, whole) = (problem.dtype.size(), problem.geometry.size.len());
+        // The window of a later piece starts at an aligned offset before it.
+        let slack = if whole * size <= target.binding_bytes() {
+            0
+        } else {
+            target.alignment() + VECTOR_BYTES
+        };
+        let mut limit = whole.min((target.binding_bytes() - slack).min(piece_bytes) / size);
+        let mut is_staged = false;
+        while limit > 0 {
+            let cut = problem.geometry.cut(limit);
+            if cut.pieces() > MAX_PIECES {
+                break;
+            }
+            match Schedule::run((problem, target, constants), &cut, is_staged, piece_bytes) {
+                Ok((dispatches, scratch_bytes)) => {
+                    let reads_twice = !problem.frozen()
+                        && !matches!(problem.pass, Pass::Statistics | Pass::Normalize);
+                    return Ok((
+                        dispatches,
+                        scratch_bytes,
+                        if reads_twice { cut.cluster_len() } else { 1 },
+                    ));
+                }
+                Err(Misfit::Bindings) if !is_staged => is_staged = true,
+                Err(_) => limit /= 2,
+            }
+        }
+        Err(Error::TooLarge(
+            "the tensor does not fit 16384 bindings, or its statistics do not fit one",
+        ))
+    }
+
+    /// What will run: never [`Strategy::Auto`], and [`Strategy::Split`] if a forced strategy cannot
+    /// serve the shape. Passes that do not reduce and normalize together count as split.
+    pub fn strategy(&self) -> Strategy {
+        self.dispatches.iter().find_map(Dispatch::strategy).unwrap_or(Strategy::Split)
+    }
+
+    /// How many dispatches [`Bound::record`](crate::Bound::record) records.
+    pub fn dispatches(&self) -> usize {
+        self.dispatches.len()
+    }
+
+    /// How many bytes of the tensors are read and written. A copy moves two tensors' worth.
+    pub fn bytes_moved(&self) -> u64 {
+        self.dispatches.iter().map(|dispatch| dispatch.bytes_moved as u64).sum()
+    }
+
+    /// How many bytes a buffer given to [`Buffers::scratch`](crate::Buffers::scratch) needs.
+    pub fn scratch_size(&self) -> u64 {
+        self.scratch_bytes.max(VECTOR_BYTES) as u64
+    }
+
+    /// How many bytes of an array a dispatch binds.
+    pub(crate) fn bytes_of(&self, array: &Array) -> usize {
+        match array {
+            Array::Operand(window) => window.bytes.len(),
+            Array::Constants => self.constants.bytes,
+            Array::Scratch => self.scratch_bytes,
+        }
+    }
+
+    pub(crate) fn binds(&self, array: &Array) -> bool {
+        self.dispatches.iter().flat_map(Dispatch::operands).any(|(_, bound)| bound == array)
+    }
+}

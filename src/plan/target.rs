@@ -1,0 +1,171 @@
+//! What a plan is made for.
+
+use super::memory::VECTOR_BYTES;
+use super::{Tuning, uniform};
+use crate::{Error, Result};
+
+/// How a layer's three stages are dispatched. Every strategy gives the right answer.
+///
+/// ```
+/// # use gpunorm::*;
+/// let gpu = GpuNorm::new()?.with_strategy(Strategy::Fused);
+/// let runs = |shape| gpu.plan(&Layer::instance(), &TensorDesc::nchw(DType::F32, shape), Pass::Forward);
+/// assert_eq!(runs([1, 64, 32, 32])?.strategy(), Strategy::Fused);
+/// assert_eq!(runs([1, 3, 1080, 1920])?.strategy(), Strategy::Split);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Strategy {
+    /// Fused where the sets fit on chip and there are enough of them to fill the GPU, or the tensor
+    /// is small. Otherwise split. How much fits depends on the class of device. It depends only
+    /// on the descriptions and the adapter.
+    #[default]
+    Auto,
+    /// `compute_mean_var`, a merge, and a normalize pass: two reads and one write.
+    Split,
+    /// One dispatch with one read and one write. Falls back to split where a set does not fit on
+    /// chip.
+    Fused,
+    /// Like `Auto`, but a forward pass on a hardware GPU also takes one read and one write for
+    /// contiguous sets of up to 16 MiB, which several workgroups hold between them. Such a plan
+    /// cannot be bound in place. Direct3D 12 gets `Auto`.
+    Cooperative,
+}
+
+impl std::fmt::Display for Strategy {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::Split => "split",
+            Self::Fused => "fused",
+            Self::Cooperative => "cooperative",
+        })
+    }
+}
+
+/// All that the planner knows of a device, so that [`Plan::new`](crate::Plan::new) needs none. The
+/// default is a discrete GPU with WebGPU's default limits.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Target {
+    /// The limits to stay within.
+    pub limits: wgpu::Limits,
+    /// The least size of a subgroup, or 1 if kernels must not use subgroups.
+    #[doc(hidden)]
+    pub subgroup_size: usize,
+    /// Whether the cooperative kernel is on offer.
+    #[doc(hidden)]
+    pub cooperates: bool,
+    #[doc(hidden)]
+    pub tuning: Tuning,
+    /// The strategy to ask for.
+    pub strategy: Strategy,
+}
+
+impl Default for Target {
+    fn default() -> Self {
+        Self {
+            limits: wgpu::Limits::default(),
+            subgroup_size: 1,
+            cooperates: true,
+            tuning: Tuning::DISCRETE,
+            strategy: Strategy::Auto,
+        }
+    }
+}
+
+/// naga's HLSL does not supply subgroup builtins that are members of a struct, as ours are.
+pub(crate) fn useful_features(backend: wgpu::Backend) -> wgpu::Features {
+    if backend == wgpu::Backend::Dx12 { wgpu::Features::empty() } else { wgpu::Features::SUBGROUP }
+}
+
+impl Target {
+    pub(crate) fn of(
+        info: &wgpu::AdapterInfo,
+        features: wgpu::Features,
+        limits: wgpu::Limits,
+    ) -> Self {
+        let has_subgroups = features.intersects(useful_features(info.backend));
+        Self {
+            limits,
+            subgroup_size: if has_subgroups { info.subgroup_min_size.max(1) as usize } else { 1 },
+            // Direct3D 12 may compile with FXC, which refuses a barrier in a loop whose end is read from
+            // workgroup memory. A CPU runs too few workgroups at once.
+            cooperates: info.backend != wgpu::Backend::Dx12
+                && info.device_type != wgpu::DeviceType::Cpu,
+            tuning: Tuning::of(info),
+            strategy: Strategy::Auto,
+        }
+    }
+
+    /// Invocations in most workgroups.
+    pub(crate) fn workgroup(&self) -> usize {
+        self.largest_workgroup(self.tuning.workgroup)
+    }
+
+    /// The largest power of two up to `wanted` that the limits allow.
+    pub(crate) fn largest_workgroup(&self, wanted: usize) -> usize {
+        let limits = &self.limits;
+        let invocations =
+            limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
+        // Kernels keep up to two records for each invocation in workgroup memory.
+        let by_memory = limits.max_compute_workgroup_storage_size as usize / (2 * VECTOR_BYTES);
+        1 << wanted.min(invocations as usize).min(by_memory).max(1).ilog2()
+    }
+
+    pub(crate) fn has_workgroup_memory(&self, records: usize) -> bool {
+        records * VECTOR_BYTES <= self.limits.max_compute_workgroup_storage_size as usize
+    }
+
+    /// What every binding's offset is a multiple of.
+    pub(crate) fn alignment(&self) -> usize {
+        VECTOR_BYTES.max(self.limits.min_storage_buffer_offset_alignment as usize)
+    }
+
+    /// The most bytes in one binding. The cap keeps every index within 31 bits.
+    pub(crate) fn binding_bytes(&self) -> usize {
+        let limits = &self.limits;
+        let bytes = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size);
+        bytes.min(1 << 30) as usize / VECTOR_BYTES * VECTOR_BYTES
+    }
+
+    pub(crate) fn storage_buffers(&self) -> usize {
+        self.limits.max_storage_buffers_per_shader_stage as usize
+    }
+
+    pub(crate) fn check_minimum(&self) -> Result<()> {
+        let limits = &self.limits;
+        let lack = if self.largest_workgroup(64) < 64 {
+            "workgroups of 64 invocations with 2 KiB of memory are needed"
+        } else if self.storage_buffers() < 4 {
+            "4 storage buffers are needed"
+        } else if self.binding_bytes() < 16 * self.alignment() {
+            "storage bindings are too small"
+        } else if (limits.max_compute_workgroups_per_dimension as usize) < uniform::GRID_SIDE {
+            "32768 workgroups per dimension are needed"
+        } else if limits.max_uniform_buffer_binding_size < uniform::MOST_BYTES as u64 {
+            "uniform bindings of 4 KiB are needed"
+        } else {
+            return Ok(());
+        };
+        Err(Error::Limits(lack))
+    }
+
+    /// Fails unless whatever is planned for `self` runs on `device`.
+    pub(crate) fn check_within(&self, device: &Self) -> Result<()> {
+        let (own, most) = (&self.limits, Tuning::DISCRETE.largest_workgroup);
+        let fits = self.largest_workgroup(most) <= device.largest_workgroup(most)
+            && own.max_compute_workgroup_storage_size.min(16352)
+                <= device.limits.max_compute_workgroup_storage_size
+            && self.subgroup_size <= device.subgroup_size
+            && self.alignment().is_multiple_of(device.alignment())
+            && self.binding_bytes() <= device.binding_bytes()
+            && self.storage_buffers().min(16) <= device.storage_buffers();
+        if fits {
+            Ok(())
+        } else {
+            Err(Error::Limits("the target asks for more than the device has"))
+        }
+    }
+}

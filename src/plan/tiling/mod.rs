@@ -1,0 +1,189 @@
+//! Shares a piece among invocations. Each function returns a finished [`Tiling`].
+
+mod fused;
+mod holding;
+mod streaming;
+
+pub(super) use streaming::merge;
+
+use super::Target;
+use super::addressing::Frame;
+use super::kernel::{Flag, Flags, Shape};
+use super::memory::VECTOR_BYTES;
+use super::uniform::Sizes;
+use crate::geometry::{Piece, Scope};
+use crate::problem::Problem;
+use crate::tensor::View;
+
+/// Bytes in a cache line.
+const LINE: usize = 128;
+/// Batch norm treats shorter planes as columns, and walks across the batch.
+const SHORT_PLANE: usize = 256;
+/// With this many narrow vectors in a run, wide ones repay the work on its edges.
+const LONG_RUN: usize = 512;
+/// How many vectors an invocation can load at once. These are the only size classes.
+const SLOT_CLASSES: [usize; 12] = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64];
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Tiling {
+    pub frame: Frame,
+    pub shape: Shape,
+    pub sizes: Sizes,
+    pub flags: Flags,
+    pub partials: Partials,
+}
+
+impl Tiling {
+    /// An invocation for each vector of one row.
+    pub fn flat(frame: Frame, lanes: usize, target: &Target) -> Self {
+        let shape = Shape { lanes, ..Shape::single(target.workgroup()) };
+        let workgroups = (frame.length / lanes).div_ceil(shape.workgroup);
+        Self::new(frame, shape, Sizes { workgroups, ..Sizes::default() })
+    }
+
+    fn new(frame: Frame, shape: Shape, sizes: Sizes) -> Self {
+        Self { frame, shape, sizes, flags: Flags::default(), partials: Partials::default() }
+    }
+
+    /// Sizes the grid for `sizes.teams`.
+    fn of_teams(frame: Frame, shape: Shape, sizes: Sizes) -> Self {
+        let tile = if sizes.tile > 0 { sizes.tile } else { shape.workgroup / shape.team };
+        Self::new(frame, shape, Sizes { workgroups: sizes.teams.div_ceil(tile), tile, ..sizes })
+    }
+
+    /// Elements of each tensor that the dispatch reads or writes, leaving out mere edges.
+    pub fn elements_moved(&self) -> usize {
+        let Frame { samples, rows, length, .. } = self.frame;
+        if self.flags.has(Flag::EdgesOnly) { 0 } else { samples * rows * length }
+    }
+}
+
+/// The sums that a dispatch writes: `lines` of `width` values, each line in channel order.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Partials {
+    pub lines: usize,
+    pub width: usize,
+}
+
+impl Partials {
+    pub fn len(self) -> usize {
+        self.lines * self.width
+    }
+}
+
+/// How runs of one length divide into vectors.
+#[derive(Clone, Copy, Debug)]
+struct Vectors {
+    lanes: usize,
+    ragged: bool,
+    lead: usize,
+    /// The fewest and the most whole vectors in a run.
+    fewest: usize,
+    most: usize,
+}
+
+/// A piece, with all that its tilings depend on.
+#[derive(Clone, Copy)]
+pub(super) struct Tiler<'a> {
+    pub problem: &'a Problem,
+    pub target: &'a Target,
+    pub piece: Piece,
+}
+
+fn lcm(a: usize, power_of_two: usize) -> usize {
+    a * (power_of_two >> a.trailing_zeros().min(power_of_two.trailing_zeros()))
+}
+
+fn slot_class(slots: usize) -> Option<usize> {
+    SLOT_CLASSES.into_iter().find(|&class| class >= slots)
+}
+
+impl Tiler<'_> {
+    fn element_size(&self) -> usize {
+        self.problem.dtype.size()
+    }
+
+    fn views(&self) -> impl Iterator<Item = &View> {
+        let needs = self.problem.needs.iter();
+        needs.filter(|(operand, _)| operand.is_tensor()).map(|(_, need)| &need.view)
+    }
+
+    /// Whether invocations walk down the piece's columns rather than along its rows.
+    fn has_columns(&self) -> bool {
+        let whole = self.piece.whole;
+        whole.scope != Scope::Row && whole.size.outer > 1 && whole.size.inner < SHORT_PLANE
+    }
+
+    fn runs_of(&self, length: usize) -> Frame {
+        let elements = self.piece.elements();
+        Frame { first: elements.start, samples: 1, rows: elements.len() / length, length }
+    }
+
+    fn columns(&self) -> Frame {
+        let (first, size) = (self.piece.elements().start, self.piece.size);
+        Frame { first, samples: size.samples, rows: size.outer, length: size.width() }
+    }
+
+    /// The widest vectors, up to `most` lanes, into which runs of this length divide evenly.
+    pub fn aligned_lanes(&self, length: usize, most: usize) -> usize {
+        let first = self.piece.elements().start;
+        let fits = |&lanes: &usize| {
+            length.is_multiple_of(lanes)
+                && self.views().all(|view| view.keeps_vectors(first, lanes))
+        };
+        let widths = [8, 4, 2].into_iter();
+        widths
+            .filter(|&lanes| lanes <= most && lanes * self.element_size() <= VECTOR_BYTES)
+            .find(fits)
+            .unwrap_or(1)
+    }
+
+    /// Lanes before the piece's first element, if that is the same in every tensor.
+    fn lead(&self, lanes: usize) -> Option<usize> {
+        let first = self.piece.elements().start;
+        let mut leads =
+            self.views().map(|view| (!view.has_gaps()).then(|| (view.offset + first) % lanes));
+        let lead = leads.next()??;
+        leads.all(|other| other == Some(lead)).then_some(lead)
+    }
+
+    /// With `parameters_vary`, wide ragged vectors would have to gather them lane by lane.
+    fn vectors(&self, length: usize, most: usize, parameters_vary: bool) -> Vectors {
+        let widest = most.min(VECTOR_BYTES / self.element_size());
+        let aligned = self.aligned_lanes(length, widest);
+        let is_long = length / aligned >= LONG_RUN && !parameters_vary;
+        // Halves of words can be written only by atomics.
+        let least = if length > 2 { 4 / self.element_size() } else { 1 };
+        let lanes = if is_long { widest } else { least };
+        match self.lead(lanes).filter(|_| lanes > aligned) {
+            Some(lead) => {
+                let fewest = (length + 1) / lanes - 1;
+                Vectors { lanes, ragged: true, lead, fewest, most: length / lanes }
+            }
+            None => {
+                let count = length / aligned;
+                Vectors { lanes: aligned, ragged: false, lead: 0, fewest: count, most: count }
+            }
+        }
+    }
+
+    /// Whether the scale or the bias changes within runs of this length.
+    fn parameters_vary(&self, length: usize) -> bool {
+        let layer = &self.problem.layer;
+        length > self.piece.size.inner && !(layer.scale.is_scalar() && layer.bias.is_scalar())
+    }
+}
+
+impl Vectors {
+    /// A run's two edges go to two members, unless it has only one.
+    fn least_team(self, length: usize) -> usize {
+        if self.ragged && (self.lanes > 2 || length.is_multiple_of(2)) { 2 } else { 1 }
+    }
+
+    /// Invocations for a run at `each` vectors apiece, but enough side by side to fill a sector.
+    fn team(self, length: usize, each: usize, tiler: &Tiler) -> usize {
+        let for_sector =
+            (tiler.target.tuning.sector / (self.lanes * tiler.element_size())).min(self.most / 3);
+        self.most.div_ceil(each).max(for_sector).max(self.least_team(length)).next_power_of_two()
+    }
+}
