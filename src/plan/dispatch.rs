@@ -73,9 +73,15 @@ impl Builder {
         self.flags = self.flags.with(flag, is_set);
     }
 
-    /// Whether any operand so far differs between the vectors of one invocation.
-    pub fn has_varying_operand(&self) -> bool {
-        self.operands.iter().any(|access| access.varies && access.role != Role::Position)
+    /// Whether the scale and the bias can be folded into the statistics once, for all of an
+    /// invocation's vectors. Only 16-bit results have the slow path that this may need.
+    fn folds(&self) -> bool {
+        use Role::{Bias, Mean, Scale, Statistics, Variance};
+        let mut varying = self.operands.iter().filter(|access| access.varies);
+        self.flags.has(Flag::Narrows)
+            && !self.flags.has(Flag::Backward)
+            && !varying
+                .any(|access| matches!(access.role, Scale | Bias | Mean | Variance | Statistics))
     }
 
     /// One number for all elements.
@@ -189,7 +195,8 @@ impl Builder {
         }
     }
 
-    pub fn finish(self, target: &Target) -> Dispatch {
+    pub fn finish(mut self, target: &Target) -> Dispatch {
+        self.flag(Flag::Folds, self.folds());
         let Self { stage, tiling: Tiling { frame, shape, sizes, .. }, flags, operands, .. } = self;
         let reach = if stage == Stage::Merge { 1 } else { target.subgroup_size };
         let shuffles = (reach / shape.spacing()).clamp(1, shape.team).ilog2();

@@ -4,14 +4,14 @@ use super::Target;
 use super::addressing::Frame;
 use super::dispatch::{Builder, Dispatch};
 use super::kernel::{Flag, Format, Role, Stage};
-use super::memory::{Array, Constants, Location, Scratch, Window};
+use super::memory::{Array, Constants, Location, Scratch};
 use super::tiling::Tiling;
 use super::uniform::Numbers;
 use crate::geometry::Piece;
 use crate::pass::OperandMap;
 use crate::problem::{Access, Problem};
-use crate::tensor::{Axis, View};
-use crate::{Activation, DType, Operand, Param};
+use crate::tensor::Axis;
+use crate::{Activation, Operand, Param};
 
 /// Where the layer's parameters lie.
 pub(super) struct Operands<'a> {
@@ -68,7 +68,7 @@ impl<'a> Operands<'a> {
         for operand in Operand::PARAMETERS {
             let Some(location) = self.parameters.get_mut(operand) else { continue };
             let start = match std::mem::replace(&mut location.array, Array::Scratch) {
-                Array::Operand(window @ Window { .. }) => {
+                Array::Operand(window) => {
                     copy_in(Array::Operand(window.clone()), window.bytes.len())
                 }
                 _ => constants_at.unwrap_or(0),
@@ -125,7 +125,7 @@ impl<'a> Operands<'a> {
         let location = Location::of(self.problem, operand, piece.elements(), self.target);
         // With too few bindings, a result holds the incoming gradient until it is overwritten.
         let written = need.access == Access::Write && role != Role::GradOutput;
-        builder.tensor(role, location, &need.view as &View, written);
+        builder.tensor(role, location, &need.view, written);
     }
 
     fn add_formula(&self, builder: &mut Builder) {
@@ -151,8 +151,6 @@ impl<'a> Operands<'a> {
                 (None, _) => builder.number(role, 0.0),
             }
         }
-        let is_narrow = problem.dtype != DType::F32 && !problem.is_backward();
-        builder.flag(Flag::Folds, is_narrow && !builder.has_varying_operand());
     }
 
     /// Adds an array with a record for each set, to be read.

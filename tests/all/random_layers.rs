@@ -102,7 +102,7 @@ fn each_path_matches_f64() {
     use Kind::{Batch, BatchTraining, Group, Instance, Layer, Rms};
     use Layout::{Nchw, Nhwc};
     use Strategy::{Auto, Cooperative, Fused, Split};
-    let table: [(Case, Strategy, Strategy); 21] = [
+    let table: [(Case, Strategy, Strategy); 22] = [
         (
             Case { scale: Affine::PerSample, ..Case::new(Layer(-1), F16, Nchw, &[3, 5, 2001]) },
             Split,
@@ -122,6 +122,15 @@ fn each_path_matches_f64() {
         (Case::new(Batch, F16, Nchw, &[9, 33, 7, 7]), Auto, Split),
         (Case::new(BatchTraining, F32, Nchw, &[300, 64]), Fused, Fused),
         (Case::new(Instance, F32, Nchw, &[2, 40_000, 3]), Split, Split),
+        (
+            Case {
+                scale: Affine::Scalar(2.0),
+                bias: Affine::Scalar(0.5),
+                ..Case::new(Instance, BF16, Nchw, &[2, 32, 2])
+            },
+            Split,
+            Split,
+        ),
         (Case::new(Rms(-1), BF16, Nchw, &[9001, 5]).with_backward(), Auto, Fused),
         (Case::new(Layer(-1), F32, Nchw, &[70_001, 3]).with_backward(), Auto, Fused),
         (Case::new(Rms(-1), BF16, Nchw, &[3, 70_001]).with_backward(), Auto, Split),

@@ -12,6 +12,8 @@ use crate::plan::uniform::Sizes;
 const MOST_COLUMN_SUMS: usize = 8192;
 /// Runs that a team sums one after another. Rounding errors grow with their number.
 const MOST_SUMMED_RUNS: usize = 64;
+/// Channels that one invocation merges into a group, for the same reason.
+const MOST_MERGED_CHANNELS: usize = 128;
 /// Halves of words are written by atomics, which cost more than a second read. But for columns this
 /// short, the statistics that splitting stores cost more still.
 const SHORT_COLUMN: usize = 16;
@@ -117,7 +119,12 @@ impl Tiler<'_> {
         let lanes = self.aligned_lanes(frame.length, 4);
         let has_half_words = lanes * self.element_size() < 4;
         let is_slow = has_half_words && frame.rows > SHORT_COLUMN && !self.is_forced();
-        if !self.has_columns() || size.inner > 1 || spans_samples || is_slow {
+        if !self.has_columns()
+            || size.inner > 1
+            || size.group > MOST_MERGED_CHANNELS
+            || spans_samples
+            || is_slow
+        {
             return None;
         }
         let (width, whole_groups) = (frame.length / lanes, lcm(size.group, lanes) / lanes);
