@@ -55,7 +55,9 @@ fn measure<T: Element>(case: &Case) -> Vec<f64> {
     };
     ours();
     let output = case::widened(&typed.borrow().results[0]);
-    Reference::new(case, &data).verify(&Outcome { output, ..Outcome::default() }).unwrap();
+    Reference::new(case, &data)
+        .verify_only(&Outcome { output, ..Outcome::default() }, |name| name == "output")
+        .unwrap();
 
     let mut timers = vec![on_host(|| with_bytes(&parallel_copy)), on_host(ours)];
     if case.dtype == DType::F32 && case.layout == Layout::Nchw {

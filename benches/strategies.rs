@@ -44,7 +44,7 @@ fn compare(
         let recorder = LazyCell::new(|| {
             let recorder = make(&rig);
             if label != "copy" {
-                Reference::new(case, &data).verify(&rig.outcome(&recorder)).unwrap();
+                rig.verify(&recorder, &Reference::new(case, &data)).unwrap();
             }
             recorder
         });

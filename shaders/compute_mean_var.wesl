@@ -4,6 +4,8 @@
 // A team loads its chunk in up to four batches. The first gives a pivot near the mean, and then all
 // are summed around it, each invocation by itself. The team adds up its members' sums once, at the
 // end. `parts/forward.wesl` has the arithmetic. In the backward pass the same steps sum gradients.
+//
+// `parts/variant.wesl` has the flags and constants, and `docs/architecture.md` defines the words.
 
 import package::cells;
 @if(backward) import package::parts::backward as direction;
@@ -36,11 +38,13 @@ import package::parts::walk::{after_batch, fetch_batch};
 fn compute_mean_var(invocation: Invocation, @builtin(workgroup_id) workgroup: vec3u) {
     let me = member_of(invocation, workgroup);
     @if(columns) var walk = walk_down_chunk(me.team, me.rank);
-    @if(!columns) let run = divide(me.team, job.chunks);
-    @if(!columns) var walk = walk_along(run.quotient, run.rest, job.rounds, me.rank);
+    @if(!columns) let run = divide(me.team, job.chunks).quotient;
+    @if(!columns) let chunk = me.team - run * job.chunks;
+    @if(!columns) var walk = walk_along(run, chunk, job.rounds, me.rank);
 
-    @if(ragged) let edge = fetch_own_edge(run.quotient, run.rest, me.rank);
+    @if(ragged) let edge = fetch_own_edge(run, chunk, me.rank);
     let batch = fetch_batch(walk);
+    // Forward, this is the pivot. Backward, it is the statistics and the parameters.
     let basis = direction::basis_for(batch, walk, me);
     var sums = add_batch(Sums(), basis, batch);
     @if(ragged) { sums = add_slot(sums, basis, edge.slot); }

@@ -11,6 +11,8 @@
 // 3. Only if a device stalls such a workgroup does it read what is still missing itself.
 //
 // Every chunk goes through the same code whoever reads it, so the bits do not depend on who did.
+//
+// `parts/variant.wesl` has the flags and constants, and `docs/architecture.md` defines the words.
 
 import package::cells;
 import package::operands::mailbox;

@@ -7,6 +7,8 @@
 //
 // An odd number of 16-bit channels puts two columns in one word, which then takes atomics. With
 // `owns_words`, one invocation instead takes `job.rounds` columns in turn, which end on a word.
+//
+// `parts/variant.wesl` has the flags and constants, and `docs/architecture.md` defines the words.
 
 import package::cells;
 @if(backward) import package::parts::backward as direction;

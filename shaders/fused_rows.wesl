@@ -8,6 +8,8 @@
 //   runs until it ends on a vector's boundary. Otherwise `normalize.wesl` writes those vectors.
 // - `column_sums`: in layer norm's backward pass, a team sums the gradients of the parameters over
 //   its runs, and writes them once.
+//
+// `parts/variant.wesl` has the flags and constants, and `docs/architecture.md` defines the words.
 
 import package::cells;
 @if(backward) import package::parts::backward as direction;

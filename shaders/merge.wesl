@@ -4,6 +4,8 @@
 // Partials are moments, the gradient sums of sets, or the sums for the gradients
 // of the scale and the bias. With `accumulates`, the result is merged into what an earlier piece of
 // the tensor left.
+//
+// `parts/variant.wesl` has the flags and constants, and `docs/architecture.md` defines the words.
 
 import package::cells;
 import package::operands::{grad_bias, grad_scale, partial_bias, partial_scale, partials, statistics};

@@ -1,5 +1,7 @@
 // Stage 3 of the split strategy, and all of batch norm for inference: the elementwise pass.
 //
+//   y = activation((x - mean) * rstd * scale + bias + residual)     see `parts/formula.wesl`
+//
 // It sees the tensor as runs whatever the layout, and `job.interleave` invocations go side by side
 // through each chunk of a run. The planner picks both so that an invocation looks up its
 // coefficients once. With channels first, a run is a plane. With channels last, it is a sample, and
@@ -7,6 +9,8 @@
 // row, and only the scale and the bias are read again.
 //
 // With `edges_only`, it writes just the vectors that two runs share, for a fused kernel that cannot.
+//
+// `parts/variant.wesl` has the flags and constants, and `docs/architecture.md` defines the words.
 
 import package::cells;
 @if(backward) import package::parts::backward as direction;
@@ -14,7 +18,7 @@ import package::cells;
 import package::parts::integer::divide;
 import package::parts::job::{workgroup_index, Job};
 import package::parts::rows::{body_of, fetch_edge, STEP};
-import package::parts::variant::{SLOTS, STORED_SLOTS, WORKGROUP};
+import package::parts::variant::{SLOTS, WORKGROUP};
 import package::parts::walk::{fetch, Slot};
 
 @group(0) @binding(0) var<uniform> job: Job;
@@ -56,9 +60,10 @@ fn normalize_chunk(run: u32, chunk: u32, rank: u32) {
     var coefficients = direction::stored_coefficients(body.first + vector * STEP);
     let usual = direction::for_usual_path(coefficients);
 
-    // Whole batches have no branch, so that all their loads are in flight at once.
+    // The usual path takes whole batches, all of whose loads are in flight at once. It leaves overflow
+    // and NaN in 16-bit results to the loop below.
     for (; vector + (SLOTS - 1u) * job.interleave < end; vector += SLOTS * job.interleave) {
-        var slots: array<Slot, STORED_SLOTS>;
+        var slots: array<Slot, SLOTS>;
         for (var slot = 0u; slot < SLOTS; slot++) {
             slots[slot] = fetch(body.first + (vector + slot * job.interleave) * STEP, true);
         }

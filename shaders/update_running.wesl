@@ -3,6 +3,7 @@
 
 import package::cells;
 import package::operands::{running_mean, running_variance, statistics};
+import package::parts::float::nan;
 import package::parts::job::{workgroup_index, Job, Site};
 import package::parts::moments::from_records;
 import package::parts::variant::{Vector, WORKGROUP};
@@ -28,6 +29,8 @@ fn update_running(@builtin(local_invocation_index) thread: u32, @builtin(workgro
         @if(unbiased) let degrees = moments.count - 1u;
         @else let degrees = moments.count;
         running_mean::store(site, Vector(blend(running_mean::load(site, 0u), moments.pivot + moments.offset)));
-        running_variance::store(site, Vector(blend(running_variance::load(site, 0u), moments.m2 / vec4f(degrees))));
+        // The host cannot refuse a negative variance in a buffer.
+        let old = running_variance::load(site, 0u);
+        running_variance::store(site, Vector(select(blend(old, moments.m2 / vec4f(degrees)), nan(), old < vec4(0.0))));
     }
 }

@@ -2,10 +2,11 @@
 
 use crate::{CpuNorm, Element, GpuNorm, Layer, Pass, Result, Slices, Strategy, TensorDesc};
 
-/// A hardware GPU if there is one, otherwise the CPU.
+/// Either back end, for work on host memory.
 ///
-/// It never picks a software adapter, which is many times slower than [`CpuNorm`]. To use one, wrap
-/// it yourself: `AutoNorm::Gpu(GpuNorm::new()?)`. `Display` tells what was picked.
+/// [`new`](Self::new) picks the faster one for that, which is the CPU: it normalizes a tensor in less
+/// time than copying it to a GPU and back takes. To use a GPU all the same, wrap it yourself:
+/// `AutoNorm::Gpu(GpuNorm::new()?)`. `Display` tells which it is.
 ///
 /// ```
 /// use gpunorm::{AutoNorm, DType, Layer, TensorDesc};
@@ -28,14 +29,7 @@ pub enum AutoNorm {
 impl AutoNorm {
     /// Picks the back end.
     pub async fn request() -> Self {
-        match GpuNorm::find_adapter().await {
-            Ok(adapter) if adapter.get_info().device_type != wgpu::DeviceType::Cpu => {
-                GpuNorm::on_adapter(&adapter)
-                    .await
-                    .map_or_else(|_| Self::Cpu(CpuNorm::new()), Self::Gpu)
-            }
-            _ => Self::Cpu(CpuNorm::new()),
-        }
+        Self::Cpu(CpuNorm::new())
     }
 
     /// [`GpuNorm::normalize`] or [`CpuNorm::normalize`]. The CPU does its work without yielding.
@@ -77,7 +71,7 @@ impl AutoNorm {
 #[expect(clippy::missing_errors_doc, reason = "the async twins list them")]
 impl AutoNorm {
     /// [`request`](Self::request), blocking this thread.
-    #[expect(clippy::new_without_default, reason = "it opens a device")]
+    #[expect(clippy::new_without_default, reason = "a browser does not have it")]
     pub fn new() -> Self {
         pollster::block_on(Self::request())
     }

@@ -33,9 +33,15 @@ pub enum Error {
     /// Momentum is outside 0 to 1.
     #[error("momentum must be between 0 and 1")]
     Momentum,
-    /// A given variance is so negative that adding epsilon leaves it so.
+    /// A running variance is negative, or a given one so negative that adding epsilon leaves it so.
     #[error("channel {channel} has the negative variance {var}")]
     NegativeVariance { channel: usize, var: f32 },
+    /// A backward pass was given statistics of other elements than its sums cover.
+    #[error(
+        "set {set} has statistics of {statistics} elements, but gradient sums over {sums}; with merged \
+         statistics, run `Pass::GradientSums`, merge its results too, and run `Pass::BackwardWithSums`"
+    )]
+    CountMismatch { set: usize, statistics: usize, sums: usize },
     /// The activation's slope or bounds make no sense.
     #[error("bad activation: {0}")]
     Activation(&'static str),
@@ -78,6 +84,9 @@ pub enum Error {
     /// Two operands share bytes in a way that would spoil one of them.
     #[error("the buffers for {0} and {1} overlap")]
     Overlap(Operand, Operand),
+    /// A buffer belongs to another device than this context's.
+    #[error("a buffer was made on another device than this context's")]
+    ForeignBuffer,
     /// The device is below the least limits, or below those that the plan was made for.
     #[error("the device's limits are too low: {0}")]
     Limits(&'static str),

@@ -16,7 +16,7 @@
 //! - [`GpuNorm::normalize`] and [`GpuNorm::run`] do it on host [`Slices`].
 //! - [`GpuNorm::plan`], [`GpuNorm::bind`] and [`Bound::record`] put it into your own command
 //!   encoder, on your own [`Buffers`].
-//! - With the default feature `cpu`, `CpuNorm` does it with SIMD, and `AutoNorm` picks for you.
+//! - With the default feature `cpu`, `CpuNorm` does it with SIMD, and `AutoNorm` holds either.
 //!
 //! The manual is in the crate's `docs` folder. The design follows the Arm Compute Library,
 //! torch-xpu-ops and rten.
@@ -33,6 +33,7 @@ mod element;
 mod error;
 mod geometry;
 mod gpu;
+mod gradient_sums;
 mod layer;
 mod moments;
 mod param;
@@ -50,6 +51,7 @@ pub use activation::Activation;
 pub use element::{DType, Element};
 pub use error::{Error, Result};
 pub use gpu::{Bound, BufferRange, Buffers, GpuNorm};
+pub use gradient_sums::GradientSums;
 pub use layer::Layer;
 pub use moments::Moments;
 pub use param::{Lengths, Param};

@@ -45,31 +45,87 @@ impl Moments {
 
     /// The statistics of both sets together, such as two tiles of one image.
     ///
+    /// Each call rounds to `f32`, which adds up over hundreds of calls in a row. For many, use
+    /// [`merge_all`](Self::merge_all).
+    ///
     /// # Errors
     /// [`Error::TooLarge`] if they have 2³² elements or more.
     pub fn merge(self, other: Self) -> Result<Self> {
-        self.count.checked_add(other.count).ok_or(Error::TooLarge(TOO_MANY_IN_SET))?;
-        Ok(self.join(other))
+        Self::merge_all([self, other])
     }
 
+    /// The statistics of any number of sets together, rounded to `f32` only once.
+    ///
+    /// ```
+    /// use gpunorm::Moments;
+    ///
+    /// let tile = Moments { count: 2, pivot: 1.0, offset: 0.0, m2: 0.1 };
+    /// let whole = Moments::merge_all(std::iter::repeat_n(tile, 1_000_000))?;
+    /// assert_eq!(whole.m2, 100_000.0);
+    /// # Ok::<(), gpunorm::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`merge`](Self::merge).
+    pub fn merge_all(parts: impl IntoIterator<Item = Self>) -> Result<Self> {
+        let mut whole = WideMoments::default();
+        for part in parts {
+            total_count(whole.count, part.count)?;
+            whole = whole.join(part.into());
+        }
+        Ok(whole.into())
+    }
+}
+
+/// [`Moments`] in `f64`, which can be joined one after another without drifting.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct WideMoments {
+    pub count: u32,
+    pub pivot: f32,
+    pub offset: f64,
+    pub m2: f64,
+}
+
+impl WideMoments {
     /// Chan's update, for counts that are known to fit.
     #[inline]
-    pub(crate) fn join(self, other: Self) -> Self {
+    pub fn join(self, other: Self) -> Self {
         if self.count == 0 || other.count == 0 {
             return if self.count == 0 { other } else { self };
         }
         let count = self.count + other.count;
-        let delta = other.mean() - self.mean();
+        let delta = (f64::from(other.pivot) - f64::from(self.pivot)) + (other.offset - self.offset);
         let step = delta * f64::from(other.count) / f64::from(count);
-        let m2 = f64::from(self.m2) + f64::from(other.m2) + delta * step * f64::from(self.count);
-        Self::around(count, self.mean() + step, m2)
-    }
-
-    #[inline]
-    pub(crate) fn around(count: u32, mean: f64, m2: f64) -> Self {
-        let pivot = mean as f32;
-        Self { count, pivot, offset: (mean - f64::from(pivot)) as f32, m2: m2 as f32 }
+        let m2 = self.m2 + other.m2 + delta * step * f64::from(self.count);
+        Self { count, pivot: self.pivot, offset: self.offset + step, m2 }
     }
 }
 
+impl From<Moments> for WideMoments {
+    #[inline]
+    fn from(Moments { count, pivot, offset, m2 }: Moments) -> Self {
+        Self { count, pivot, offset: offset.into(), m2: m2.into() }
+    }
+}
+
+impl From<WideMoments> for Moments {
+    #[inline]
+    fn from(wide: WideMoments) -> Self {
+        let pivot = (f64::from(wide.pivot) + wide.offset) as f32;
+        let offset = (f64::from(wide.pivot) - f64::from(pivot) + wide.offset) as f32;
+        // Only a constant set has no spread at all.
+        let m2 =
+            if wide.m2 > 0.0 { (wide.m2 as f32).max(f32::MIN_POSITIVE) } else { wide.m2 as f32 };
+        Self { count: wide.count, pivot, offset, m2 }
+    }
+}
+
+/// Squares below `f32`'s smallest normal number are lost, so a computed variance plus epsilon is only
+/// trusted from here on, unless the set is constant. `shaders/parts/formula.wesl` has it too.
+pub(crate) const LEAST_VARIANCE: f32 = f32::from_bits(0x0a80_0000);
+
 pub(crate) const TOO_MANY_IN_SET: &str = "2^32 or more elements would share statistics";
+
+pub(crate) fn total_count(a: u32, b: u32) -> Result<u32> {
+    a.checked_add(b).ok_or(Error::TooLarge(TOO_MANY_IN_SET))
+}

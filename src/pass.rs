@@ -29,9 +29,20 @@ pub enum Pass {
     Statistics,
     /// Reads statistics and writes the output: the normalize pass alone.
     Normalize,
+    /// Like `Normalize`, and also updates running statistics from those that it reads, as shards
+    /// that share a batch do.
+    NormalizeWithRunning,
     /// Reads the output's gradient and the forward pass's statistics, and writes these gradients.
     /// Batch norm for inference has no statistics to read.
+    ///
+    /// The input's gradient needs statistics of this tensor alone. For merged ones, use the next two.
     Backward(Gradients),
+    /// The first half of `Backward`: writes this tensor's [`GradientSums`](crate::GradientSums), and
+    /// its share of the scale's and the bias's gradients if those are asked for.
+    GradientSums(Gradients),
+    /// The second half: like `Backward`, but reads the sums, merged over the same elements as the
+    /// statistics.
+    BackwardWithSums(Gradients),
 }
 
 /// Which gradients a backward pass writes. The others cost nothing.
@@ -58,6 +69,8 @@ pub struct Gradients {
 impl Gradients {
     /// Only the input's gradient.
     pub const INPUT: Self = Self { input: true, residual: false, scale: false, bias: false };
+    /// The gradients of the scale and the bias, without the input's.
+    pub const SCALE_BIAS: Self = Self { input: false, ..Self::INPUT_SCALE_BIAS };
     /// The gradients of the input and the scale, for a layer with no bias.
     pub const INPUT_SCALE: Self = Self { scale: true, ..Self::INPUT };
     /// The gradients of the input, the scale and the bias.
@@ -86,10 +99,11 @@ pub enum Operand {
     GradScale,
     GradBias,
     Scratch,
+    GradientSums,
 }
 
 impl Operand {
-    pub(crate) const COUNT: usize = Self::Scratch as usize + 1;
+    pub(crate) const COUNT: usize = Self::GradientSums as usize + 1;
     pub(crate) const PARAMETERS: [Self; 5] =
         [Self::Scale, Self::Bias, Self::Mean, Self::Var, Self::Lengths];
 
@@ -120,6 +134,7 @@ impl std::fmt::Display for Operand {
             Self::GradScale => "grad_scale",
             Self::GradBias => "grad_bias",
             Self::Scratch => "scratch",
+            Self::GradientSums => "gradient_sums",
         })
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::geometry::{Axes, Geometry, Scope};
 use crate::layer::Kind;
-use crate::moments::TOO_MANY_IN_SET;
+use crate::moments::{LEAST_VARIANCE, TOO_MANY_IN_SET};
 use crate::pass::OperandMap;
 use crate::tensor::View;
 use crate::{
@@ -79,15 +79,53 @@ impl Problem {
 
     /// Whether the pass reduces the input to moments.
     pub fn computes_moments(&self) -> bool {
-        !self.frozen() && !matches!(self.pass, Pass::Normalize | Pass::Backward(_))
+        !self.frozen()
+            && matches!(self.pass, Pass::Forward | Pass::ForwardWithStatistics | Pass::Statistics)
+    }
+
+    /// Whether the pass reduces the gradient to sums for each set.
+    pub fn computes_sums(&self) -> bool {
+        match self.pass {
+            Pass::Backward(wanted) => wanted.input && !self.frozen(),
+            pass => matches!(pass, Pass::GradientSums(_)),
+        }
     }
 
     pub fn is_backward(&self) -> bool {
-        matches!(self.pass, Pass::Backward(_))
+        matches!(self.pass, Pass::Backward(_) | Pass::GradientSums(_) | Pass::BackwardWithSums(_))
     }
 
     pub fn gradients(&self) -> Gradients {
-        if let Pass::Backward(wanted) = self.pass { wanted } else { Gradients::default() }
+        match self.pass {
+            Pass::Backward(wanted)
+            | Pass::GradientSums(wanted)
+            | Pass::BackwardWithSums(wanted) => wanted,
+            _ => Gradients::default(),
+        }
+    }
+
+    /// Whether epsilon is above 0, but too small to hide squares that underflow.
+    pub fn has_tiny_eps(&self) -> bool {
+        !self.frozen() && self.layer.eps > 0.0 && self.layer.eps < LEAST_VARIANCE
+    }
+
+    /// How many of each set's elements are not padding, if the host can tell.
+    pub fn valid_counts(&self) -> Option<impl Fn(usize) -> usize> {
+        let Geometry { size, scope } = self.geometry;
+        let (lengths, each) = match (&self.layer.lengths, self.padding) {
+            (Some(Lengths::Values(lengths)), Some(padding)) => {
+                (&lengths[..], padding.positions * size.group)
+            }
+            (None, _) => (&[][..], 0),
+            _ => return None,
+        };
+        let in_batch: usize = lengths.iter().map(|&length| length as usize * each).sum();
+        let whole = self.geometry.set_len();
+        Some(move |set: usize| match scope {
+            _ if lengths.is_empty() => whole,
+            Scope::Batch => in_batch,
+            _ => lengths[set / size.groups] as usize * each,
+        })
     }
 
     /// Whether the pass sums gradients for the scale or the bias.
@@ -97,9 +135,12 @@ impl Problem {
 
     /// How to update running statistics, if this pass does.
     pub fn running(&self) -> Option<Running> {
-        self.layer
-            .running
-            .filter(|_| matches!(self.pass, Pass::Forward | Pass::ForwardWithStatistics))
+        self.layer.running.filter(|_| {
+            matches!(
+                self.pass,
+                Pass::Forward | Pass::ForwardWithStatistics | Pass::NormalizeWithRunning
+            )
+        })
     }
 
     pub fn uses(&self, operand: Operand) -> bool {
@@ -169,10 +210,18 @@ impl Problem {
         let unsupported = |operand, reason| Err(Error::Unsupported { operand, reason });
         let training = matches!(self.layer.kind, Kind::BatchTraining);
         let wanted = self.gradients();
-        if self.frozen() && !(self.pass == Pass::Forward || self.is_backward()) {
+        if self.frozen() && !matches!(self.pass, Pass::Forward | Pass::Backward(_)) {
             unsupported(Operand::Statistics, "are parameters in batch norm for inference")
         } else if self.layer.running.is_some() && !training {
             unsupported(Operand::RunningMean, "belongs to batch norm in training only")
+        } else if self.pass == Pass::NormalizeWithRunning && self.layer.running.is_none() {
+            unsupported(Operand::RunningMean, "needs a layer with `running`")
+        } else if matches!(self.pass, Pass::GradientSums(_)) && (wanted.input || wanted.residual) {
+            let operand = if wanted.input { Operand::GradInput } else { Operand::GradResidual };
+            unsupported(
+                operand,
+                "is written by `Pass::BackwardWithSums`, not by `Pass::GradientSums`",
+            )
         } else if wanted.residual && !self.layer.residual {
             unsupported(Operand::GradResidual, "needs a layer with a residual")
         } else if wanted.scale && self.layer.scale.is_scalar() {
@@ -181,7 +230,7 @@ impl Problem {
             unsupported(Operand::GradBias, "needs a bias for each channel")
         } else if training
             && self.geometry.set_len() == 1
-            && !matches!(self.pass, Pass::Statistics | Pass::Normalize)
+            && matches!(self.pass, Pass::Forward | Pass::ForwardWithStatistics | Pass::Backward(_))
         {
             Err(Error::OneValuePerChannel)
         } else if u32::try_from(self.geometry.set_len()).is_err()
@@ -239,6 +288,14 @@ impl Problem {
         let exchanged = !self.frozen() && self.pass != Pass::Forward;
         let access = if self.computes_moments() { Write } else { Read };
         need(exchanged, Operand::Statistics, &sets, None, access);
+        need(matches!(self.pass, Pass::GradientSums(_)), Operand::GradientSums, &sets, None, Write);
+        need(
+            matches!(self.pass, Pass::BackwardWithSums(_)),
+            Operand::GradientSums,
+            &sets,
+            None,
+            Read,
+        );
         need(self.running().is_some(), Operand::RunningMean, &sets, word, Update);
         need(self.running().is_some(), Operand::RunningVar, &sets, word, Update);
         self.needs = needs;

@@ -2,7 +2,7 @@
 
 use crate::pass::OperandMap;
 use crate::problem::{Access, Problem};
-use crate::{Element, Error, Layer, Moments, Operand, Pass, Result, TensorDesc};
+use crate::{Element, Error, GradientSums, Layer, Moments, Operand, Pass, Result, TensorDesc};
 
 /// The arrays of one pass, in host memory. Give exactly those that the [`Pass`] needs.
 ///
@@ -64,7 +64,7 @@ impl<'a, T: Element> Slices<'a, T> {
         self.reads(Operand::Residual, residual)
     }
 
-    /// The statistics that [`Pass::Normalize`] and [`Pass::Backward`] read.
+    /// The statistics that [`Pass::Normalize`] and the backward passes read.
     pub fn statistics(self, statistics: &'a [Moments]) -> Self {
         self.reads(Operand::Statistics, statistics)
     }
@@ -73,6 +73,16 @@ impl<'a, T: Element> Slices<'a, T> {
     /// [`statistics_len`](Layer::statistics_len) records.
     pub fn statistics_out(self, statistics: &'a mut [Moments]) -> Self {
         self.writes(Operand::Statistics, statistics)
+    }
+
+    /// The sums that [`Pass::BackwardWithSums`] reads.
+    pub fn gradient_sums(self, sums: &'a [GradientSums]) -> Self {
+        self.reads(Operand::GradientSums, sums)
+    }
+
+    /// Where [`Pass::GradientSums`] writes [`statistics_len`](Layer::statistics_len) records.
+    pub fn gradient_sums_out(self, sums: &'a mut [GradientSums]) -> Self {
+        self.writes(Operand::GradientSums, sums)
     }
 
     /// The statistics that a layer with [`running`](Layer::running) updates, one per channel.
@@ -131,7 +141,12 @@ impl<'a, T: Element> Slices<'a, T> {
         for (operand, need) in problem.needs.iter() {
             match (self.arrays.get(operand), need.access) {
                 (Some(HostArray::Shared(_)), Access::Write) => {
-                    let reason = "are written by this pass, so give them to `statistics_out`";
+                    let reason = match operand {
+                        Operand::Statistics => {
+                            "are written by this pass, so give them to `statistics_out`"
+                        }
+                        _ => "are written by this pass, so give them to `gradient_sums_out`",
+                    };
                     return Err(Error::Unsupported { operand, reason });
                 }
                 (Some(HostArray::SameAsOutput), _)
@@ -148,7 +163,29 @@ impl<'a, T: Element> Slices<'a, T> {
             }
         }
         self.check_statistics(&problem)?;
+        self.check_counts(&problem)?;
+        let running: &[f32] = self.arrays.values(Operand::RunningVar);
+        if let Some(channel) = running.iter().position(|&var| var < 0.0) {
+            return Err(Error::NegativeVariance { channel, var: running[channel] });
+        }
         Ok(problem)
+    }
+
+    /// The input's gradient needs sums over exactly the elements that the statistics cover.
+    fn check_counts(&self, problem: &Problem) -> Result<()> {
+        let Some(own) = problem.valid_counts().filter(|_| problem.gradients().input) else {
+            return Ok(());
+        };
+        let given: &[GradientSums] = self.arrays.values(Operand::GradientSums);
+        for (set, moments) in self.arrays.values::<Moments>(Operand::Statistics).iter().enumerate()
+        {
+            let statistics = moments.count as usize;
+            let sums = given.get(set).map_or_else(|| own(set), |sums| sums.count as usize);
+            if sums != statistics {
+                return Err(Error::CountMismatch { set, statistics, sums });
+            }
+        }
+        Ok(())
     }
 
     /// Without padding every set has elements, so an empty record was never filled in.

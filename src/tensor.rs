@@ -84,7 +84,7 @@ impl TensorDesc {
     }
 
     /// Bytes to allocate for a dense GPU buffer of this shape, rounded up to 16. Strides are not
-    /// counted.
+    /// counted, as they are in [`Plan::buffer_size`](crate::Plan::buffer_size).
     ///
     /// A buffer that is only rounded up to 4 also works, through slower word-wide kernels.
     pub fn buffer_size(&self) -> u64 {

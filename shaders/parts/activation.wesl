@@ -13,7 +13,8 @@ fn bounded(z: vec4f) -> vec4f {
 const LOG2_E = 1.44269504;
 
 fn sigmoid(z: vec4f) -> vec4f {
-    return 1.0 / (1.0 + exp2(min(z * -LOG2_E, vec4(125.0))));
+    let power = z * -LOG2_E;
+    return select(vec4(0.0), 1.0 / (1.0 + exp2(power)), power < vec4(125.0));
 }
 
 fn normal_density(z: vec4f) -> vec4f {

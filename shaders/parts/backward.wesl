@@ -62,8 +62,10 @@ fn terms(basis: Basis, slot: Slot, quad: u32) -> array<vec4f, 2> {
 }
 
 fn summary_of(basis: Basis, count: vec4u, totals: array<vec4f, 2>) -> Summary {
-    @if(scale_varies) return GradientSums(count, totals[0], totals[1]);
-    @else return GradientSums(count, totals[0] * basis[0].scale, totals[1] * basis[0].scale);
+    @if(scale_varies) let scale = vec4(1.0);
+    @else let scale = basis[0].scale;
+    @if(centred) return GradientSums(count, totals[0] * scale, totals[1] * scale);
+    @else return GradientSums(count, vec4(0.0), totals[1] * scale);
 }
 
 fn store_record(index: u32, record: Bits) {

@@ -18,21 +18,27 @@ struct Statistics {
     shift: vec4f,
 }
 
-// Infinite, NaN and negative variances all compare high. Neither an overflow nor an empty record
-// may give a plausible result.
-fn inverse_deviation(variance: vec4f) -> vec4f {
+// Infinite, NaN and negative numbers all compare high. Neither an overflow nor an empty record may
+// give a plausible result.
+fn inverse_deviation(variance: vec4f, least_bits: vec4u) -> vec4f {
     let padded = variance + job.eps;
-    return select(nan(), inverseSqrt(padded), bitcast<vec4u>(padded) < vec4(INFINITY_BITS));
+    return select(nan(), inverseSqrt(padded), bitcast<vec4u>(padded) - least_bits < INFINITY_BITS - least_bits);
 }
 
+// Squares below the smallest normal number are lost, so a computed variance is only trusted from 2^-106
+// on, unless the set is constant.
+const LEAST_VARIANCE_BITS = 0x0a800000u;
+
 fn statistics_of(moments: Moments) -> Statistics {
-    let rstd = inverse_deviation(moments.m2 / vec4f(moments.count));
+    var least_bits = vec4(LEAST_VARIANCE_BITS);
+    @if(tiny_eps) { least_bits = select(least_bits, vec4(1u), moments.m2 == vec4(0.0)); }
+    let rstd = inverse_deviation(moments.m2 / vec4f(moments.count), least_bits);
     @if(centred) return Statistics(moments.count, moments.pivot, rstd, -moments.offset * rstd);
     @else return Statistics(moments.count, vec4(0.0), rstd, vec4(0.0));
 }
 
 fn stored_statistics(site: Site, quad: u32) -> Statistics {
-    @if(frozen) return Statistics(vec4(1u), mean::load(site, quad), inverse_deviation(variance::load(site, quad)), vec4(0.0));
+    @if(frozen) return Statistics(vec4(1u), mean::load(site, quad), inverse_deviation(variance::load(site, quad), vec4(0u)), vec4(0.0));
     @else return statistics_of(from_records(statistics::load_records(site, quad)));
 }
 

@@ -137,7 +137,7 @@ fn store_usual(slots: array<Slot, STORED_SLOTS>, steady: VectorCoefficients) -> 
     for (var slot = 0u; slot < STORED_SLOTS; slot++) {
         let y = results(slots[slot], steady);
         bits[slot] = output::narrow_usual(y);
-        extent = output::extent(extent, y);
+        extent = select(extent, output::extent(extent, y), slots[slot].exists);
     }
     let is_usual = output::is_usual(extent);
     if is_usual {

@@ -3,7 +3,7 @@
 // The mean is `pivot + offset` and is never rounded to one number. The pivot is near the mean, so
 // subtracting it from an element is exact or nearly so.
 
-import super::float::difference;
+import super::float::{difference, magnitude_bits, SMALLEST_NORMAL_BITS};
 import super::variant::{Bits, Records};
 
 // One for each lane of a quad.
@@ -34,6 +34,12 @@ fn to_records(moments: Moments) -> Records {
     return transposed(Records(moments.count, bitcast<Bits>(moments.pivot), bitcast<Bits>(moments.offset), bitcast<Bits>(moments.m2)));
 }
 
+// Only a constant set has no spread at all, even where the squares underflow.
+fn at_least_normal(m2: vec4f, varies: vec4<bool>) -> vec4f {
+    let is_lost = varies & (magnitude_bits(m2) < vec4(SMALLEST_NORMAL_BITS));
+    return select(m2, vec4(bitcast<f32>(SMALLEST_NORMAL_BITS)), is_lost);
+}
+
 // Chan's update. Of the two pivots it keeps the one nearer the new mean.
 fn combine(a: Moments, b: Moments) -> Moments {
     let count = a.count + b.count;
@@ -44,5 +50,5 @@ fn combine(a: Moments, b: Moments) -> Moments {
     let from_b = b.offset - share * vec4f(a.count);
     let keeps_b = (b.count != vec4(0u)) & ((a.count == vec4(0u)) | (abs(from_b) < abs(from_a)));
     let m2 = a.m2 + b.m2 + (share * vec4f(a.count)) * (delta * vec4f(b.count));
-    return Moments(count, select(a.pivot, b.pivot, keeps_b), select(from_a, from_b, keeps_b), m2);
+    return Moments(count, select(a.pivot, b.pivot, keeps_b), select(from_a, from_b, keeps_b), at_least_normal(m2, delta != vec4(0.0)));
 }

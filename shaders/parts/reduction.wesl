@@ -2,6 +2,7 @@
 
 @if(backward) import super::backward as direction;
 @else import super::forward as direction;
+import super::moments::at_least_normal;
 import super::team::{set_total, set_totals, Member};
 import super::variant::{QUADS, QUAD_LANES, SLOTS};
 import super::walk::{elements_in, Batch, Slot, Walk};
@@ -12,6 +13,8 @@ struct Sums {
     second: vec4f,
     // Only padding makes it necessary to count.
     count: vec4f,
+    // With `tiny_eps`, the first sum without signs, which tells a constant set.
+    spread: vec4f,
 }
 
 fn add_slot(before: Sums, basis: direction::Basis, slot: Slot) -> Sums {
@@ -20,6 +23,7 @@ fn add_slot(before: Sums, basis: direction::Basis, slot: Slot) -> Sums {
         let terms = direction::terms(basis, slot, quad);
         sums.first += terms[0];
         sums.second += terms[1];
+        @if(tiny_eps) { sums.spread += abs(terms[0]); }
         @if(lengths) { sums.count += vec4f(slot.valid[quad]); }
     }
     return sums;
@@ -31,7 +35,7 @@ fn add_batch(before: Sums, basis: direction::Basis, batch: Batch) -> Sums {
     for (var slot = 0u; slot < SLOTS; slot++) {
         sums = add_slot(sums, basis, batch[slot]);
     }
-    return Sums(before.first + sums.first, before.second + sums.second, before.count + sums.count);
+    return Sums(before.first + sums.first, before.second + sums.second, before.count + sums.count, before.spread + sums.spread);
 }
 
 struct Totals {
@@ -44,7 +48,9 @@ fn team_totals(own: Sums, basis: direction::Basis, walk: Walk, me: Member) -> To
     @else let count = vec4(elements_in(walk.vectors) + walk.edge_elements);
     @if(centred || grad_bias) let sums = set_totals(own.first, own.second, me);
     @else let sums = array(vec4(0.0), set_total(own.second, me));
-    return Totals(sums, direction::summary_of(basis, count, sums));
+    var summary = direction::summary_of(basis, count, sums);
+    @if(tiny_eps && !backward) { summary.m2 = at_least_normal(summary.m2, set_total(own.spread, me) > vec4(0.0)); }
+    return Totals(sums, summary);
 }
 
 // Writes a record for each set of the team with this number.

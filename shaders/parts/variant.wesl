@@ -4,16 +4,18 @@
 // `@if` tests these flags:
 //
 //   backward      the pass computes gradients
-//   columns       each lane of a vector is in a set of its own; otherwise all are in one
+//   columns       neighbouring invocations are in different teams, and each lane is a set of its own
 //   centred       statistics include a mean, which they do not in RMS norm
 //   frozen        mean and variance are parameters, as in batch norm for inference
 //   ragged        runs may start and end inside a vector
+//   tiny_eps      eps is above 0, but too small to hide squares that underflow
 //   narrows       some result has 16 bits
+//   folds         the usual path folds the scale and the bias into the statistics
 //   subgroups     invocations may trade values by shuffles
 //   NAME          the kernel uses the operand of that name
 //   NAME_varies   that operand differs between the vectors of one invocation
 //
-// A flag that only one file tests is explained there.
+// A flag that only one file tests is explained there. `docs/architecture.md` defines the words.
 
 override WORKGROUP: u32;
 

@@ -1,4 +1,4 @@
-//! The backward pass over a piece. `shaders/parts/backward.wgsl` has the formulas.
+//! The backward pass over a piece. `shaders/parts/backward.wesl` has the formulas.
 
 use std::ops::Range;
 
@@ -71,8 +71,12 @@ pub(super) fn write_gradients<S: Simd, T: Element>(
     );
 }
 
-/// The sum of a gradient, and of that gradient times the normalized input.
-pub(super) type Sums = [f32; 2];
+/// The sum of a gradient, and of that gradient times the normalized input. Any number of terms may be
+/// added one after another, which `f32` would not bear.
+pub(super) type Sums = [f64; 2];
+
+/// Vectors that are summed in `f32` before their total joins a [`Sums`].
+const SUMMED_VECTORS: usize = 128;
 
 pub(super) fn add_sums(a: Sums, b: Sums) -> Sums {
     [a[0] + b[0], a[1] + b[1]]
@@ -80,7 +84,7 @@ pub(super) fn add_sums(a: Sums, b: Sums) -> Sums {
 
 /// Sums for each set, of the scaled gradient, and for each parameter, of the unscaled one.
 #[derive(Default)]
-pub(super) struct GradientSums {
+pub(super) struct PieceSums {
     pub sets: Stretch<Sums>,
     pub parameters: Stretch<Sums>,
 }
@@ -93,7 +97,7 @@ struct Totals<'a> {
     scale: &'a [f32],
 }
 
-impl GradientSums {
+impl PieceSums {
     #[inline(always)]
     fn from<'a, T>(&'a mut self, context: &Context<'a, T>, segment: &Segment) -> Totals<'a> {
         let first = segment.sample * context.affine.sample_stride() + segment.channel
@@ -110,7 +114,7 @@ impl Totals<'_> {
     /// Adds one channel's sums of the unscaled gradient to its set and to its parameter.
     #[inline(always)]
     fn add(&mut self, set: usize, channel: usize, sums: Sums) {
-        let scale = self.scale[channel];
+        let scale = f64::from(self.scale[channel]);
         self.sets[set] = add_sums(self.sets[set], [sums[0] * scale, sums[1] * scale]);
         self.add_to_parameter(channel, sums);
     }
@@ -125,12 +129,18 @@ impl Totals<'_> {
 
 struct Summing<'a, T> {
     context: Context<'a, T>,
-    sums: GradientSums,
+    sums: PieceSums,
     /// Over the segment so far: of the scaled gradient in rows, and of the unscaled one in lines.
     along: Sums,
     /// For each lane, of the unscaled gradient. Empty if it is not needed.
     lanes: [&'a mut [f32]; 2],
     block: Block,
+}
+
+#[inline(always)]
+fn flush<S: Simd>(vectors: &mut [Vector<S>; 2], total: &mut Sums) {
+    *total = add_sums(*total, [vectors[0].reduce_sum().into(), vectors[1].reduce_sum().into()]);
+    *vectors = [Vector::splat(vectors[0].simd, 0.0); 2];
 }
 
 impl<T: Element> Visitor<T> for Summing<'_, T> {
@@ -143,7 +153,8 @@ impl<T: Element> Visitor<T> for Summing<'_, T> {
     ) {
         let pattern = Pattern::of(self.context.piece.whole);
         let mut along = [Vector::splat(simd, 0.0); 2];
-        let [plain, projected] = &mut self.lanes;
+        let ([plain, projected], total) = (&mut self.lanes, &mut self.along);
+        let mut vectors = 0;
         span.for_gradients(
             simd,
             &mut self.block,
@@ -159,10 +170,14 @@ impl<T: Element> Visitor<T> for Summing<'_, T> {
                     terms = [terms[0] * scale, terms[1] * scale];
                 }
                 along = [along[0] + terms[0], along[1] + terms[1]];
+                vectors += 1;
+                if vectors % SUMMED_VECTORS == 0 {
+                    flush(&mut along, total);
+                }
             },
         );
         if pattern != Pattern::Columns {
-            self.along = [along[0].reduce_sum(), along[1].reduce_sum()];
+            flush(&mut along, total);
         }
     }
 
@@ -198,7 +213,10 @@ impl<T: Element> Visitor<T> for Summing<'_, T> {
             segments.iter().zip(plain.chunks(len).zip(projected.chunks(len)))
         {
             let mut totals = self.sums.from(&self.context, segment);
-            let terms = plain.iter().zip(projected).map(|(&plain, &projected)| [plain, projected]);
+            let terms = plain
+                .iter()
+                .zip(projected)
+                .map(|(&plain, &projected)| [plain.into(), projected.into()]);
             if is_rows {
                 terms.enumerate().for_each(|(channel, sums)| totals.add(0, channel, sums));
             } else {
@@ -216,7 +234,7 @@ fn drain_lanes(lanes: &mut [&mut [f32]; 2], channels: usize, mut take: impl FnMu
     for (channel, (&plain, &projected)) in
         lanes[0].iter().zip(&*lanes[1]).take(channels).enumerate()
     {
-        take(channel, [plain, projected]);
+        take(channel, [plain.into(), projected.into()]);
     }
     lanes.iter_mut().for_each(|lanes| lanes.fill(0.0));
 }
@@ -225,7 +243,7 @@ fn drain_lanes(lanes: &mut [&mut [f32]; 2], channels: usize, mut take: impl FnMu
 pub(super) fn piece_gradient_sums<S: Simd, T: Element>(
     simd: S,
     context: Context<'_, T>,
-) -> GradientSums {
+) -> PieceSums {
     let Context { problem, piece, .. } = context;
     let stride = context.affine.sample_stride();
     let first = piece.origin.samples * stride + piece.first_channel();
@@ -240,7 +258,7 @@ pub(super) fn piece_gradient_sums<S: Simd, T: Element>(
         Pattern::Rows if parameters > 0 => piece.size.group,
         _ => 0,
     };
-    let sums = GradientSums {
+    let sums = PieceSums {
         sets: Stretch::zeroed(piece.sets()),
         parameters: Stretch::zeroed(first..first + parameters),
     };

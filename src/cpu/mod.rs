@@ -24,9 +24,7 @@ use crate::pass::OperandMap;
 use crate::problem::{Access, Problem};
 use crate::slices::{HostArray, new_output};
 use crate::tensor::View;
-use crate::{
-    DType, Element, Layer, Moments, Operand, Pass, Result, Running, Slices, TensorDesc, bf16, f16,
-};
+use crate::{DType, Element, Layer, Moments, Operand, Pass, Result, Slices, TensorDesc, bf16, f16};
 
 /// Runs normalization layers on the CPU, with the best instruction set that it has.
 ///
@@ -119,7 +117,7 @@ impl CpuNorm {
             {
                 arrays.bytes_mut(operand)[..need.view.span * need.element_size].fill(0);
             }
-            return;
+            return update_running(problem, &[], &mut arrays);
         }
         match problem.dtype {
             DType::F32 => self.run_typed::<f32>(problem, arrays),
@@ -135,8 +133,10 @@ impl CpuNorm {
             .map(|operand| Written::<T>::new(problem, operand, arrays.take_mut(operand), in_place));
         let mut moments: &mut [Moments] =
             if problem.computes_moments() { arrays.take_mut(Operand::Statistics) } else { &mut [] };
+        let sums =
+            if problem.computes_sums() { arrays.take_mut(Operand::GradientSums) } else { &mut [] };
         let mut for_running = Vec::new();
-        if moments.is_empty() && problem.running().is_some() {
+        if moments.is_empty() && problem.computes_moments() && problem.running().is_some() {
             for_running.resize(problem.geometry.sets(), Moments::default());
             moments = &mut for_running;
         }
@@ -145,20 +145,14 @@ impl CpuNorm {
             .map(|operand| read::<T>(problem, operand, arrays.values(operand)));
         let sources = Sources { input: &input, residual: &residual, gradient: &gradient };
         let results = Results { first: first.dense(), second: second.dense() };
-        let stages = Stages::new(self.level, problem, sources, arrays.values(Operand::Statistics));
+        let saved = (arrays.values(Operand::Statistics), arrays.values(Operand::GradientSums));
+        let stages = Stages::new(self.level, problem, sources, saved);
         let parameter_sums =
-            stages.run(Unwritten { results, moments, first_element: 0, first_set: 0 });
+            stages.run(Unwritten { results, moments, sums, first_element: 0, first_set: 0 });
         first.finish();
         second.finish();
 
-        if let Some(running) = problem.running() {
-            update_running(
-                running,
-                moments,
-                arrays.take_mut(Operand::RunningMean),
-                arrays.take_mut(Operand::RunningVar),
-            );
-        }
+        update_running(problem, moments, &mut arrays);
         write_parameter_gradient(&parameter_sums, 0, arrays.take_mut(Operand::GradBias));
         write_parameter_gradient(&parameter_sums, 1, arrays.take_mut(Operand::GradScale));
     }
@@ -217,7 +211,13 @@ impl<'a, T: Element> Written<'a, T> {
     }
 }
 
-fn update_running(running: Running, moments: &[Moments], mean: &mut [f32], var: &mut [f32]) {
+/// Follows the statistics that the pass `computed`, or else those that it was given.
+fn update_running(problem: &Problem, computed: &[Moments], arrays: &mut OperandMap<HostArray<'_>>) {
+    let Some(running) = problem.running() else { return };
+    let [mean, var]: [&mut [f32]; 2] =
+        [Operand::RunningMean, Operand::RunningVar].map(|operand| arrays.take_mut(operand));
+    let moments =
+        if problem.computes_moments() { computed } else { arrays.values(Operand::Statistics) };
     let weight = f64::from(running.weight);
     let blend =
         |old: &mut f32, new: f64| *old = ((1.0 - weight) * f64::from(*old) + weight * new) as f32;
@@ -233,10 +233,7 @@ fn update_running(running: Running, moments: &[Moments], mean: &mut [f32], var: 
 fn write_parameter_gradient(sums: &Stretch<Sums>, which: usize, gradient: &mut [f32]) {
     let len = gradient.len();
     for (index, gradient) in gradient.iter_mut().enumerate() {
-        *gradient = sums.values[index..]
-            .iter()
-            .step_by(len)
-            .map(|sums| f64::from(sums[which]))
-            .sum::<f64>() as f32;
+        *gradient =
+            sums.values[index..].iter().step_by(len).map(|sums| sums[which]).sum::<f64>() as f32;
     }
 }

@@ -11,9 +11,10 @@ use super::cache::{aligned_zeros, prefetch};
 use super::segments::{Pattern, for_segments};
 use super::tile::{repeat_start, tile_len};
 use super::vector::{LANES, Place, Vector, narrow, remainder, vectors, widen};
+use crate::Element;
 use crate::geometry::Piece;
+use crate::moments::WideMoments;
 use crate::problem::Problem;
-use crate::{Element, Moments};
 
 /// Elements between two checks of the guess. Short sums also keep rounding errors small.
 const BLOCK: usize = 4096;
@@ -21,17 +22,18 @@ const SHORT_RUN: usize = 128;
 /// Rows of a tile that are summed in registers, which saves stores and rounding errors.
 const ROWS: usize = 8;
 
-/// Whether subtracting the mean's share would cancel more than one bit of the sum of squares.
+/// Whether subtracting the mean's share would cancel more than one bit of the sum of squares. A poor
+/// guess can also make that overflow.
 #[inline(always)]
 fn cancels(sum: f32, squares: f32, count: f32) -> bool {
-    sum * (sum / count) > 0.5 * squares
+    sum * (sum / count) > 0.5 * squares || squares == f32::INFINITY
 }
 
 #[inline(always)]
-fn moments_around(centre: f32, count: usize, sum: f64, squares: f64) -> Moments {
+fn moments_around(centre: f32, count: usize, sum: f64, squares: f64) -> WideMoments {
     let offset = sum / count as f64;
     let m2 = squares - sum * offset;
-    Moments::around(count as u32, f64::from(centre) + offset, if m2 < 0.0 { 0.0 } else { m2 })
+    WideMoments { count: count as u32, pivot: centre, offset, m2: if m2 < 0.0 { 0.0 } else { m2 } }
 }
 
 #[inline(always)]
@@ -40,8 +42,8 @@ pub(super) fn piece_moments<S: Simd, T: Element>(
     problem: &Problem,
     piece: &Piece,
     input: &[T],
-) -> Vec<Moments> {
-    let mut sets = vec![Moments::default(); piece.sets().len()];
+) -> Vec<WideMoments> {
+    let mut sets = vec![WideMoments::default(); piece.sets().len()];
     let mut stores = Default::default();
     for_segments(
         problem,
@@ -62,7 +64,30 @@ pub(super) fn piece_moments<S: Simd, T: Element>(
             }
         },
     );
+    if problem.has_tiny_eps() {
+        mark_lost_spread(problem, piece, input, &mut sets);
+    }
     sets
+}
+
+/// Only a constant set may have no spread at all, even where the squares underflow.
+#[inline(never)]
+fn mark_lost_spread<T: Element>(
+    problem: &Problem,
+    piece: &Piece,
+    input: &[T],
+    sets: &mut [WideMoments],
+) {
+    let (size, is_columns) = (piece.size, Pattern::of(piece.whole) == Pattern::Columns);
+    for_segments(problem, piece, false, |segment| {
+        for (index, &value) in input[segment.valid].iter().enumerate() {
+            let set = &mut sets
+                [segment.set + if is_columns { index % size.channels() / size.group } else { 0 }];
+            if set.m2 == 0.0 && value.into() != set.pivot {
+                set.m2 = f64::MIN_POSITIVE;
+            }
+        }
+    });
 }
 
 /// The sum of the distances from `centre`, and of their squares.
@@ -110,7 +135,12 @@ impl<S: Simd> Distances<S> {
 
 /// The moments of the first `len` values. Those after them only let a whole vector be loaded.
 #[inline(always)]
-fn short_moments<S: Simd, T: Element>(simd: S, values: &[T], len: usize, centred: bool) -> Moments {
+fn short_moments<S: Simd, T: Element>(
+    simd: S,
+    values: &[T],
+    len: usize,
+    centred: bool,
+) -> WideMoments {
     let (whole, last) = (vectors(values, (len - 1) / LANES), Place::nth((len - 1) / LANES, len));
     let last_values = last.load(simd, values);
     let mut pivot = 0.0;
@@ -128,13 +158,12 @@ fn short_moments<S: Simd, T: Element>(simd: S, values: &[T], len: usize, centred
         distances.add(widen(simd, values) - pivot);
     }
     let sum = if centred { distances.sum.reduce_sum() } else { 0.0 };
-    let offset = sum / len as f32;
-    Moments { count: len as u32, pivot, offset, m2: distances.squares.reduce_sum() - sum * offset }
+    moments_around(pivot, len, sum.into(), distances.squares.reduce_sum().into())
 }
 
 #[inline(always)]
-fn run_moments<S: Simd, T: Element>(simd: S, values: &[T], centred: bool) -> Moments {
-    let mut moments = Moments::default();
+fn run_moments<S: Simd, T: Element>(simd: S, values: &[T], centred: bool) -> WideMoments {
+    let mut moments = WideMoments::default();
     // The first guess is an element, so that a constant run has no error at all.
     let mut centre = if centred { values[0].into() } else { 0.0 };
     if centred {
@@ -156,7 +185,7 @@ fn run_moments<S: Simd, T: Element>(simd: S, values: &[T], centred: bool) -> Mom
             if centred { sum.into() } else { 0.0 },
             squares.into(),
         );
-        (moments, centre) = (moments.join(block), block.pivot);
+        (moments, centre) = (moments.join(block), centre + block.offset as f32);
     }
     moments
 }
@@ -180,7 +209,7 @@ impl<'a> Columns<'a> {
         simd: S,
         piece: &Piece,
         values: &[T],
-        sets: &mut [Moments],
+        sets: &mut [WideMoments],
     ) {
         let channels = piece.size.channels();
         for place in (0..channels.div_ceil(LANES)).map(|index| Place::nth(index, channels)) {

@@ -7,6 +7,7 @@ use fearless_simd::prelude::*;
 
 use super::vector::{LANES, Vector};
 use crate::geometry::{Geometry, Piece, Scope};
+use crate::moments::LEAST_VARIANCE;
 use crate::problem::Problem;
 use crate::{Lengths, Moments, Param};
 
@@ -111,9 +112,11 @@ pub(super) struct Statistics<C = f32> {
 impl Statistics {
     #[inline]
     pub fn new(moments: Moments, problem: &Problem) -> Self {
-        // Neither an empty record nor an overflow may give a plausible result.
+        // Neither an empty record nor a variance out of range may give a plausible result.
         let variance = moments.m2 / moments.count as f32 + problem.layer.eps;
-        let rstd = if variance == f32::INFINITY { f32::NAN } else { variance.sqrt().recip() };
+        let is_exact = problem.frozen() || (moments.m2 == 0.0 && problem.layer.eps > 0.0);
+        let is_lost = variance == f32::INFINITY || (variance < LEAST_VARIANCE && !is_exact);
+        let rstd = if is_lost { f32::NAN } else { variance.sqrt().recip() };
         let (pivot, offset) =
             if problem.centred() { (moments.pivot, moments.offset) } else { (0.0, 0.0) };
         Self {

@@ -8,17 +8,18 @@ use std::ops::Range;
 
 use fearless_simd::Level;
 
-use super::backward::{GradientSums, Sums, add_sums, piece_gradient_sums, write_gradients};
+use super::backward::{PieceSums, Sums, add_sums, piece_gradient_sums, write_gradients};
 use super::forward::{is_plain, write_output, write_plain_output};
 use super::moments::piece_moments;
 use super::segments::{Affine, Channels, Pattern, Statistics};
 use super::spans::{Context, Results, Sources};
 use super::tree::{Stretch, Tree};
-use super::vector::dispatch;
+use super::vector::{LANES, dispatch};
 use crate::geometry::{Cut, Piece};
 use crate::layer::Kind;
+use crate::moments::WideMoments;
 use crate::problem::Problem;
-use crate::{Element, Moments, Pass};
+use crate::{Element, GradientSums, Moments};
 
 /// Small enough for the second look at a piece to come from the nearest caches.
 const PIECE_BYTES: usize = 32 << 10;
@@ -33,6 +34,7 @@ pub(super) struct Unwritten<'a, T> {
     pub results: Results<'a, T>,
     /// Empty if nobody wants them.
     pub moments: &'a mut [Moments],
+    pub sums: &'a mut [GradientSums],
     pub first_element: usize,
     pub first_set: usize,
 }
@@ -47,15 +49,18 @@ impl<T> Unwritten<'_, T> {
         let first = halves(self.results.first, first_element - self.first_element);
         let second = halves(self.results.second, first_element - self.first_element);
         let moments = halves(self.moments, first_set - self.first_set);
+        let sums = halves(self.sums, first_set - self.first_set);
         (
             Self {
                 results: Results { first: first.0, second: second.0 },
                 moments: moments.0,
+                sums: sums.0,
                 ..self
             },
             Self {
                 results: Results { first: first.1, second: second.1 },
                 moments: moments.1,
+                sums: sums.1,
                 first_element,
                 first_set,
             },
@@ -67,8 +72,9 @@ pub(super) struct Stages<'a, T> {
     level: Level,
     problem: &'a Problem,
     sources: Sources<'a, T>,
-    /// The statistics that the caller gave, if the pass reads any.
+    /// The records that the caller gave, if the pass reads any.
     saved: &'a [Moments],
+    saved_sums: &'a [GradientSums],
     affine: Affine<Channels<'a>>,
     cut: Cut,
     serial_pieces: usize,
@@ -80,17 +86,19 @@ impl<'a, T: Element> Stages<'a, T> {
         level: Level,
         problem: &'a Problem,
         sources: Sources<'a, T>,
-        saved: &'a [Moments],
+        (saved, saved_sums): (&'a [Moments], &'a [GradientSums]),
     ) -> Self {
         let size = problem.geometry.size;
         let mut limit = PIECE_BYTES / size_of::<T>();
-        // Work for each channel has to be spread over many rows.
+        // Work for each channel has to be spread over many rows, but gradients are summed down a piece
+        // in f32, which bears little more than a hundred of those.
         match Pattern::of(problem.geometry) {
             Pattern::Columns => {
-                limit = (4 * limit).min(1 << 16).max(size.width().min(1 << 14) * 128)
+                let most = if problem.is_backward() { 1 << 15 } else { 1 << 16 };
+                limit = (4 * limit).min(most).max(size.width().min(1 << 14) * 128)
             }
             Pattern::Rows if problem.sums_parameters() => {
-                limit = limit.max(size.group.min(1 << 14) * 16).min(size.group * 1024)
+                limit = limit.max(size.group.min(1 << 14) * 16).min(size.group.max(LANES) * 128)
             }
             _ => {}
         }
@@ -108,7 +116,7 @@ impl<'a, T: Element> Stages<'a, T> {
             2048
         };
         let streaming = (size.len() * size_of::<T>() >= STREAMED_BYTES).then_some(ahead);
-        Self { level, problem, sources, saved, affine, cut, serial_pieces, streaming }
+        Self { level, problem, sources, saved, saved_sums, affine, cut, serial_pieces, streaming }
     }
 
     /// Writes all results, and returns the sums for the parameter gradients.
@@ -162,7 +170,8 @@ impl<'a, T: Element> Stages<'a, T> {
                 values: dispatch!(self.level, simd => piece_moments(simd, self.problem, &piece, input)),
             }
         };
-        self.reduce(pieces, leaf, |a, b| a.join(b, Moments::join)).values
+        let wide = self.reduce(pieces, leaf, |a, b| a.join(b, WideMoments::join));
+        wide.values.into_iter().map(Moments::from).collect()
     }
 
     fn context<'b>(&'b self, piece: &'b Piece, sets: &'b Stretch<Statistics>) -> Context<'b, T> {
@@ -185,20 +194,34 @@ impl<'a, T: Element> Stages<'a, T> {
         let values = moments.iter().map(|&moments| Statistics::new(moments, problem)).collect();
         let mut sets = Stretch { first: unwritten.first_set, values };
 
-        let mut sums = GradientSums::default();
-        if problem.sums_parameters() || (problem.gradients().input && !problem.frozen()) {
+        let mut sums = PieceSums::default();
+        if problem.sums_parameters() || problem.computes_sums() {
             let leaf = |piece| dispatch!(self.level, simd => piece_gradient_sums(simd, self.context(&piece, &sets)));
-            let join = |a: GradientSums, b: GradientSums| GradientSums {
+            let join = |a: PieceSums, b: PieceSums| PieceSums {
                 sets: a.sets.join(b.sets, add_sums),
                 parameters: a.parameters.join(b.parameters, add_sums),
             };
             sums = self.reduce(pieces.clone(), leaf, join);
-            for ((set, [sum, projection]), moments) in
-                sets.values.iter_mut().zip(&sums.sets.values).zip(&moments)
+        }
+        let kept = std::mem::take(&mut unwritten.sums);
+        if let Some(count_of) = problem.valid_counts().filter(|_| !kept.is_empty()) {
+            for ((kept, &[sum, projection]), set) in
+                kept.iter_mut().zip(&sums.sets.values).zip(sets.first..)
             {
-                let count = moments.count.max(1) as f32;
-                (set.mean_gradient, set.mean_projection) =
-                    (if problem.centred() { sum / count } else { 0.0 }, projection / count);
+                let sum = if problem.centred() { sum as f32 } else { 0.0 };
+                *kept = GradientSums::new(count_of(set) as u32, sum, projection as f32);
+            }
+        }
+        if problem.gradients().input && !problem.frozen() {
+            for (index, (set, moments)) in sets.values.iter_mut().zip(&moments).enumerate() {
+                let given = self.saved_sums.get(sets.first + index);
+                let [sum, projection] = given.map_or_else(
+                    || sums.sets.values[index],
+                    |given| [given.gradient.into(), given.projection.into()],
+                );
+                let share = f64::from(moments.count.max(1)).recip();
+                set.mean_gradient = if problem.centred() { (sum * share) as f32 } else { 0.0 };
+                set.mean_projection = (projection * share) as f32;
             }
         }
 
@@ -218,16 +241,12 @@ impl<'a, T: Element> Stages<'a, T> {
 
     fn write(&self, context: Context<'_, T>, results: Results<'_, T>) {
         let layer = &self.problem.layer;
-        match self.problem.pass {
-            Pass::Backward(_) => {
-                dispatch!(self.level, simd => write_gradients(simd, context, results))
-            }
-            _ if !is_plain(layer) => {
-                dispatch!(self.level, simd => write_output(simd, context, results));
-            }
-            _ => {
-                dispatch!(self.level, simd => write_plain_output(simd, context, results))
-            }
+        if self.problem.is_backward() {
+            dispatch!(self.level, simd => write_gradients(simd, context, results))
+        } else if is_plain(layer) {
+            dispatch!(self.level, simd => write_plain_output(simd, context, results))
+        } else {
+            dispatch!(self.level, simd => write_output(simd, context, results))
         }
     }
 }

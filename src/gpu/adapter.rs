@@ -2,6 +2,26 @@
 
 use crate::{Error, GpuNorm, Result};
 
+fn new_instance(backends: wgpu::Backends) -> wgpu::Instance {
+    let descriptor = wgpu::InstanceDescriptor::new_without_display_handle_from_env();
+    wgpu::Instance::new(wgpu::InstanceDescriptor { backends, ..descriptor })
+}
+
+/// wgpu knows a buffer by a number that is unique only within its instance. With one instance for all
+/// contexts it refuses another device's buffer, where it would take that for one of this device's.
+#[cfg(not(target_arch = "wasm32"))]
+fn shared_instance(backends: wgpu::Backends) -> wgpu::Instance {
+    use std::collections::BTreeMap;
+    use std::sync::{Mutex, PoisonError};
+    static INSTANCES: Mutex<BTreeMap<u32, wgpu::Instance>> = Mutex::new(BTreeMap::new());
+    let mut instances = INSTANCES.lock().unwrap_or_else(PoisonError::into_inner);
+    instances.entry(backends.bits()).or_insert_with(|| new_instance(backends)).clone()
+}
+
+/// A browser's buffers are objects, not numbers.
+#[cfg(target_arch = "wasm32")]
+use new_instance as shared_instance;
+
 impl GpuNorm {
     /// Finds the best adapter: a hardware GPU if there is one, otherwise a software one.
     ///
@@ -15,8 +35,7 @@ impl GpuNorm {
         let mut software = None;
         // Starting OpenGL is slow, so it is tried only if the others have no hardware.
         for backends in [wgpu::Backends::PRIMARY & allowed, wgpu::Backends::SECONDARY & allowed] {
-            let descriptor = wgpu::InstanceDescriptor::new_without_display_handle_from_env();
-            let instance = wgpu::Instance::new(wgpu::InstanceDescriptor { backends, ..descriptor });
+            let instance = shared_instance(backends);
             let adapter = if let Some(name) = &name {
                 let all = instance.enumerate_adapters(backends).await;
                 all.into_iter()

@@ -85,7 +85,7 @@ impl GpuNorm {
     ///
     /// # Errors
     /// A missing or unused operand, a missing usage flag, a short buffer, a misaligned offset, an
-    /// overlap, or an error of the device.
+    /// overlap, a buffer of another device, or an error of the device.
     pub fn bind(&self, plan: &Plan, buffers: &Buffers) -> Result<Bound> {
         plan.target.check_within(&self.shared.capabilities)?;
         buffers.check(plan)?;

@@ -9,7 +9,7 @@ use crate::{Error, Operand, Result, Strategy};
 
 /// A buffer or part of one. `&wgpu::Buffer` and `wgpu::BufferSlice` convert to it.
 ///
-/// The buffer needs `BufferUsages::STORAGE`. A slice must start at a multiple of 16 and of the
+/// The buffer must have been made on the context's device, with `BufferUsages::STORAGE`. A slice must start at a multiple of 16 and of the
 /// device's `min_storage_buffer_offset_alignment`; 256 suits every device.
 #[derive(Clone, Debug)]
 pub struct BufferRange {
@@ -123,6 +123,9 @@ impl Buffers {
         /// The [`Moments`](crate::Moments) that the pass writes or reads: 16 bytes times
         /// [`statistics_len`](crate::Layer::statistics_len).
         statistics: Statistics,
+        /// The [`GradientSums`](crate::GradientSums) that the pass writes or reads, as many and as large
+        /// as the statistics.
+        gradient_sums: GradientSums,
         /// The gradient of the output.
         grad_output: GradOutput,
         /// Where the input's gradient goes.

@@ -34,6 +34,10 @@ impl GpuNorm {
     pub(crate) async fn scoped<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let (result, fault) = self.watch(work).await;
         let Some(fault) = fault else { return result };
+        // wgpu has no type for this outside its core.
+        if fault.to_string().contains("doesn't match Device") {
+            return Err(Error::ForeignBuffer);
+        }
         self.shared.pipelines.clear();
         if matches!(fault, wgpu::Error::OutOfMemory { .. }) {
             return Err(Error::OutOfMemory);
@@ -112,10 +116,7 @@ impl GpuNorm {
         let device = self.device().clone();
         let poll = move || {
             let until = wgpu::PollType::Wait { submission_index: Some(submission), timeout: None };
-            // `poll` panics if the driver loses the device while it waits.
-            let polled =
-                std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| device.poll(until)));
-            matches!(polled, Ok(Ok(_)))
+            wait_until_done(|| device.poll(until.clone()))
         };
         if wait == Wait::Block {
             return if poll() { Ok(()) } else { Err(Error::DeviceLost) };
@@ -132,5 +133,32 @@ impl GpuNorm {
     #[cfg(target_arch = "wasm32")]
     pub(crate) async fn drive(&self, _: wgpu::SubmissionIndex, _: Wait) -> Result<()> {
         Ok(())
+    }
+}
+
+/// Whether the wait ended well.
+#[cfg(not(target_arch = "wasm32"))]
+fn wait_until_done(mut poll: impl FnMut() -> Result<wgpu::PollStatus, wgpu::PollError>) -> bool {
+    loop {
+        // `poll` panics if the driver loses the device while it waits.
+        match std::panic::catch_unwind(std::panic::AssertUnwindSafe(&mut poll)) {
+            // On OpenGL, wgpu ends every wait after 2.1 s.
+            Ok(Err(wgpu::PollError::Timeout)) => {}
+            polled => return matches!(polled, Ok(Ok(_))),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use wgpu::{PollError, PollStatus};
+
+    /// Software OpenGL works as it is given commands, so no real wait can be made to last.
+    #[test]
+    fn a_wait_that_times_out_goes_on() {
+        let mut answers =
+            vec![Ok(PollStatus::QueueEmpty), Err(PollError::Timeout), Err(PollError::Timeout)];
+        assert!(super::wait_until_done(|| answers.pop().unwrap()) && answers.is_empty());
+        assert!(!super::wait_until_done(|| Err(PollError::WrongSubmissionIndex(2, 1))));
     }
 }

@@ -5,8 +5,8 @@ use super::stream::PIECE_BYTES;
 use crate::problem::Problem;
 use crate::slices::new_output;
 use crate::{
-    BufferRange, Element, Error, GpuNorm, Layer, Moments, Operand, Pass, Plan, Result, Slices,
-    Strategy, TensorDesc,
+    BufferRange, Element, Error, GpuNorm, GradientSums, Layer, Moments, Operand, Pass, Plan,
+    Result, Slices, Strategy, TensorDesc,
 };
 
 impl GpuNorm {
@@ -52,7 +52,19 @@ impl GpuNorm {
         buffer: impl Into<BufferRange>,
         len: usize,
     ) -> Result<Vec<Moments>> {
-        self.read_statistics_with(buffer.into(), len, Wait::Yield).await
+        self.read_records(Operand::Statistics, buffer.into(), len, Wait::Yield).await
+    }
+
+    /// Like [`read_statistics`](Self::read_statistics), for a buffer of gradient sums.
+    ///
+    /// # Errors
+    /// As for that.
+    pub async fn read_gradient_sums(
+        &self,
+        buffer: impl Into<BufferRange>,
+        len: usize,
+    ) -> Result<Vec<GradientSums>> {
+        self.read_records(Operand::GradientSums, buffer.into(), len, Wait::Yield).await
     }
 
     async fn normalize_with<T: Element>(
@@ -86,15 +98,16 @@ impl GpuNorm {
         Ok(plan.strategy())
     }
 
-    async fn read_statistics_with(
+    async fn read_records<R: bytemuck::Pod>(
         &self,
+        operand: Operand,
         range: BufferRange,
         len: usize,
         wait: Wait,
-    ) -> Result<Vec<Moments>> {
-        let bytes = len.saturating_mul(size_of::<Moments>()).min(isize::MAX as usize);
+    ) -> Result<Vec<R>> {
+        let bytes = len.saturating_mul(size_of::<R>()).min(isize::MAX as usize);
         range.check(
-            Operand::Statistics,
+            operand,
             wgpu::BufferUsages::COPY_SRC,
             wgpu::COPY_BUFFER_ALIGNMENT,
             bytes as u64,
@@ -151,6 +164,20 @@ impl GpuNorm {
         buffer: impl Into<BufferRange>,
         len: usize,
     ) -> Result<Vec<Moments>> {
-        pollster::block_on(self.read_statistics_with(buffer.into(), len, Wait::Block))
+        pollster::block_on(self.read_records(Operand::Statistics, buffer.into(), len, Wait::Block))
+    }
+
+    /// [`read_gradient_sums`](Self::read_gradient_sums), blocking this thread.
+    pub fn read_gradient_sums_blocking(
+        &self,
+        buffer: impl Into<BufferRange>,
+        len: usize,
+    ) -> Result<Vec<GradientSums>> {
+        pollster::block_on(self.read_records(
+            Operand::GradientSums,
+            buffer.into(),
+            len,
+            Wait::Block,
+        ))
     }
 }

@@ -66,10 +66,7 @@ impl GpuNorm {
     /// # Errors
     /// [`Error::NoAdapter`], or an error of the device.
     pub async fn request() -> Result<Self> {
-        Self::on_adapter(&Self::find_adapter().await?).await
-    }
-
-    pub(crate) async fn on_adapter(adapter: &wgpu::Adapter) -> Result<Self> {
+        let adapter = &Self::find_adapter().await?;
         let descriptor = wgpu::DeviceDescriptor {
             label: Some("gpunorm"),
             required_features: Self::useful_features(adapter),

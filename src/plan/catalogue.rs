@@ -60,7 +60,7 @@ fn layers() -> Vec<Layer> {
     let mut layers = vec![
         affine(Layer::instance(), DType::F32),
         affine(Layer::batch(array(DType::F32), array(DType::F16)), DType::BF16),
-        affine(Layer::batch_training(), DType::F32).running(Running::default()),
+        affine(Layer::batch_training(), DType::F32).eps(1e-37).running(Running::default()),
         affine(Layer::group(2), DType::F16).lengths(crate::Lengths::Buffer),
         affine(Layer::layer(-1), DType::F16).residual(),
         affine(Layer::rms(-1), DType::F32).bias(Param::BufferPerSample(DType::F32)),

@@ -71,7 +71,7 @@ impl Role {
 named! {
     /// What `@if` tests. `shaders/parts/variant.wesl` and the kernels explain them.
     Flag {
-        Backward "backward", Centred "centred", Frozen "frozen", Folds "folds", Narrows "narrows", Repacks "repacks",
+        Backward "backward", Centred "centred", Frozen "frozen", TinyEps "tiny_eps", Folds "folds", Narrows "narrows", Repacks "repacks",
         SeveralRuns "several_runs", StoresEdges "stores_edges", ColumnSums "column_sums",
         EdgesOnly "edges_only", Groups "groups", OwnsWords "owns_words", Accumulates "accumulates", Unbiased "unbiased",
         Relu "relu", LeakyRelu "leaky_relu", Clamp "clamp", Silu "silu", Gelu "gelu",
@@ -117,7 +117,7 @@ impl std::fmt::Debug for Flags {
     }
 }
 
-/// How invocations share the work. `shaders/parts/variant.wesl` explains the fields.
+/// How invocations share the work. `shaders/parts/variant.wesl` and `walk.wesl` explain the fields.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Shape {
     pub columns: bool,

@@ -94,8 +94,10 @@ impl Variant {
         let stored = (1..=if stage == Stage::Normalize { shape.slots } else { 4 })
             .rfind(|stored| shape.slots % stored == 0)
             .unwrap_or(1);
-        // A streaming kernel takes up to four batches, and padding may hide any part of one.
+        // A streaming kernel takes up to four batches, and padding may hide any part of one. In a tiny
+        // set, an outlier would weigh so much in a sample that the squares could overflow.
         let samples_all = stage == Stage::ComputeMeanVar
+            || shape.team * shape.slots <= 4
             || operands.iter().any(|access| access.role == super::kernel::Role::Lengths);
         // Down columns, each lane is a set and needs slots of its own.
         let by_slots = if shape.columns { (shape.slots / 3).max(1) } else { 4 };

@@ -93,7 +93,12 @@ impl Plan {
     fn check_small_arrays(&self) -> Result<()> {
         let is_empty = self.problem.geometry.size.len() == 0;
         let is_cut = |operand: Operand| {
-            let by_set = [Operand::Statistics, Operand::RunningMean, Operand::RunningVar];
+            let by_set = [
+                Operand::Statistics,
+                Operand::GradientSums,
+                Operand::RunningMean,
+                Operand::RunningVar,
+            ];
             operand.is_tensor() || (by_set.contains(&operand) && !is_empty)
         };
         let whole = self.problem.needs.iter().filter(|&(operand, _)| !is_cut(operand));
@@ -115,7 +120,13 @@ impl Plan {
         let zero = |(operand, need): (Operand, &crate::problem::Need)| {
             operands::copy(None, Location::whole(problem, operand, target), need.view.span, target)
         };
-        results.map(zero).collect()
+        // An empty shard still follows the statistics of its batch.
+        let sets = 0..problem.geometry.sets();
+        let statistics = (problem.pass == Pass::NormalizeWithRunning && !sets.is_empty())
+            .then(|| Location::whole(problem, Operand::Statistics, target));
+        let update = statistics
+            .and_then(|statistics| operands::update_running(problem, target, &sets, &statistics));
+        results.map(zero).chain(update).collect()
     }
 
     /// Halves the pieces until their windows and their scratch fit.
@@ -137,8 +148,8 @@ impl Plan {
             }
             match Schedule::run((problem, target, constants), &cut, is_staged, piece_bytes) {
                 Ok((dispatches, scratch_bytes)) => {
-                    let reads_twice = !problem.frozen()
-                        && !matches!(problem.pass, Pass::Statistics | Pass::Normalize);
+                    let reads_twice = (problem.computes_moments() || problem.computes_sums())
+                        && !matches!(problem.pass, Pass::Statistics | Pass::GradientSums(_));
                     return Ok((
                         dispatches,
                         scratch_bytes,
@@ -168,6 +179,26 @@ impl Plan {
     /// How many bytes of the tensors are read and written. A copy moves two tensors' worth.
     pub fn bytes_moved(&self) -> u64 {
         self.dispatches.iter().map(|dispatch| dispatch.bytes_moved as u64).sum()
+    }
+
+    /// How many bytes to allocate for an operand, strides included, or `None` if the pass does not
+    /// use it. It is rounded up to 16, so that every kernel can load whole vectors.
+    ///
+    /// ```
+    /// # use gpunorm::*;
+    /// let half = TensorDesc::nhwc(DType::F16, [1, 8, 8, 32]).output_strides(32, [4096, 512, 64, 1]);
+    /// let plan = Plan::new(&Layer::instance(), &half, Pass::Forward, &Target::default())?;
+    /// assert_eq!(plan.buffer_size(Operand::Input), Some(4096));
+    /// assert_eq!(plan.buffer_size(Operand::Output), Some(8192));
+    /// assert_eq!(plan.buffer_size(Operand::Statistics), None);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn buffer_size(&self, operand: Operand) -> Option<u64> {
+        if operand == Operand::Scratch {
+            return Some(self.scratch_size());
+        }
+        let need = self.problem.needs.get(operand)?;
+        Some((need.view.span * need.element_size).max(1).next_multiple_of(VECTOR_BYTES) as u64)
     }
 
     /// How many bytes a buffer given to [`Buffers::scratch`](crate::Buffers::scratch) needs.

@@ -1,4 +1,6 @@
-//! Gives the kernels that touch the tensor their operands.
+//! Gives each kernel its operands.
+
+use std::ops::Range;
 
 use super::Target;
 use super::addressing::Frame;
@@ -35,6 +37,33 @@ pub(super) fn copy(
     }
     builder.array(Role::Destination, destination, axes, true);
     builder.finish(target)
+}
+
+/// Updates the running statistics of these sets, if the pass does that.
+pub(super) fn update_running(
+    problem: &Problem,
+    target: &Target,
+    sets: &Range<usize>,
+    statistics: &Location,
+) -> Option<Dispatch> {
+    let running = problem.running()?;
+    let mut builder =
+        Builder::new(Stage::UpdateRunning, Tiling::flat(Frame::flat(sets.len()), 1, target));
+    builder.flag(Flag::Unbiased, running.unbiased);
+    builder.numbers.momentum = running.weight;
+    let axes = [Axis { size: sets.len(), stride: 1 }];
+    builder.array(Role::Statistics, statistics.skip(sets.start), axes, false);
+    for (role, operand) in
+        [(Role::RunningMean, Operand::RunningMean), (Role::RunningVariance, Operand::RunningVar)]
+    {
+        builder.array(
+            role,
+            Location::of(problem, operand, sets.clone(), target).skip(sets.start),
+            axes,
+            true,
+        );
+    }
+    Some(builder.finish(target))
 }
 
 impl<'a> Operands<'a> {
@@ -93,6 +122,7 @@ impl<'a> Operands<'a> {
         }
         builder.flag(Flag::Backward, self.problem.is_backward());
         builder.flag(Flag::Centred, self.problem.centred());
+        builder.flag(Flag::TinyEps, self.problem.has_tiny_eps());
         // Moments ignore the rest of the layer, so leaving it out lets layers share pipelines.
         if self.problem.is_backward() || stage != Stage::ComputeMeanVar {
             self.add_formula(&mut builder);

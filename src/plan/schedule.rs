@@ -6,14 +6,13 @@ use super::addressing::Frame;
 use super::dispatch::{Builder, Dispatch};
 use super::kernel::{Flag, Format, Role, Stage};
 use super::memory::{Array, Constants, Location, Scratch, VECTOR_BYTES};
-use super::operands::{Operands, copy};
+use super::operands::{Operands, copy, update_running};
 use super::tiling::{Partials, Tiler, Tiling};
 use super::totals::{Merge, Share, Totals};
 use super::{Strategy, Target};
 use crate::geometry::{Cut, Scope, Spanned};
-use crate::problem::Problem;
-use crate::tensor::Axis;
-use crate::{Activation, Operand, Pass};
+use crate::problem::{Access, Problem};
+use crate::{Activation, Operand};
 
 /// Why a schedule is not possible.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,8 +114,7 @@ impl<'a> Schedule<'a> {
 
     /// Whether the results depend on a reduction over each set.
     fn reduces_sets(&self) -> bool {
-        self.problem.computes_moments()
-            || (self.problem.gradients().input && !self.problem.frozen())
+        self.problem.computes_moments() || self.problem.computes_sums()
     }
 
     /// Does all the work on pieces that hold whole sets between them.
@@ -127,42 +125,49 @@ impl<'a> Schedule<'a> {
         // A fused kernel keeps its sets to itself, unless a later dispatch needs them.
         let stores_sets =
             fused.is_none_or(|(_, tiling)| leaves_edges(&tiling)) && self.reduces_sets();
-        let given = problem
-            .uses(Operand::Statistics)
-            .then(|| Location::of(problem, Operand::Statistics, sets.clone(), target));
-        let has_statistics = given.is_some()
-            || problem.running().is_some()
-            || (stores_sets && !problem.is_backward());
-        let has_sums = stores_sets && problem.is_backward();
-        if (has_statistics || has_sums)
-            && pieces.len() == 1
-            && sets.len() > self.piece_bytes / VECTOR_BYTES
-        {
-            return Err(Misfit::Size);
+        let backward = problem.is_backward();
+        let needs_statistics = problem.running().is_some() || (stores_sets && !backward);
+        let arrays = [
+            (Operand::Statistics, needs_statistics),
+            (Operand::GradientSums, stores_sets && backward),
+        ];
+        let (mut copies_out, mut homes) = (Vec::new(), [None, None]);
+        for ((operand, is_needed), home) in arrays.into_iter().zip(&mut homes) {
+            let given =
+                problem.uses(operand).then(|| Location::of(problem, operand, sets.clone(), target));
+            if given.is_none() && !is_needed {
+                continue;
+            }
+            if pieces.len() == 1 && sets.len() > self.piece_bytes / VECTOR_BYTES {
+                return Err(Misfit::Size);
+            }
+            if given.is_some() && !self.is_staged {
+                *home = given;
+                continue;
+            }
+            let own = self.scratch.push(Format::Record, sets.len());
+            match given.map(|given| (given.skip(sets.start), problem.need(operand).access)) {
+                Some((given, Access::Read)) => {
+                    self.push(copy(Some(given), own.clone(), sets.len(), target))?
+                }
+                Some((given, _)) => {
+                    copies_out.push(copy(Some(own.clone()), given, sets.len(), target))
+                }
+                None => {}
+            }
+            *home = Some(own.skip(sets.start.wrapping_neg()));
         }
-        let mut in_scratch =
-            || self.scratch.push(Format::Record, sets.len()).skip(sets.start.wrapping_neg());
-        let statistics = given
-            .clone()
-            .filter(|_| !self.is_staged)
-            .or_else(|| has_statistics.then(&mut in_scratch));
-        let records = Records { statistics, sums: has_sums.then(in_scratch) };
-        let staged = given.zip(records.statistics.clone()).filter(|_| self.is_staged);
-        let copy_sets = |from: &Location, to: &Location| {
-            copy(Some(from.skip(sets.start)), to.skip(sets.start), sets.len(), target)
-        };
+        let [statistics, sums] = homes;
+        let records = Records { statistics, sums };
 
-        if let Some((given, staged)) = staged.as_ref().filter(|_| !problem.computes_moments()) {
-            self.push(copy_sets(given, staged))?;
-        }
         match fused {
             Some((stage, tiling)) => self.fuse(pieces.start, stage, tiling, &records)?,
             None => self.split(pieces, &sets, &records)?,
         }
-        if let Some((given, staged)) = staged.as_ref().filter(|_| problem.computes_moments()) {
-            self.push(copy_sets(staged, given))?;
-        }
-        self.update_running(&sets, &records)
+        let update = records
+            .statistics
+            .and_then(|statistics| update_running(problem, target, &sets, &statistics));
+        copies_out.into_iter().chain(update).try_for_each(|dispatch| self.push(dispatch))
     }
 
     /// The tensors that a reduction reads.
@@ -225,17 +230,17 @@ impl<'a> Schedule<'a> {
 
     /// The records that a reduction over sets writes, and in which role.
     fn reduced_records(&self, records: &Records) -> Option<(Role, Location)> {
-        if self.problem.is_backward() {
-            Some((Role::Sums, records.sums.clone()?))
+        let (role, location) = if self.problem.is_backward() {
+            (Role::Sums, &records.sums)
         } else {
-            Some((Role::Statistics, records.statistics.clone().filter(|_| self.reduces_sets())?))
-        }
+            (Role::Statistics, &records.statistics)
+        };
+        Some((role, location.clone().filter(|_| self.reduces_sets())?))
     }
 
     fn fused_tiling(&self, piece: usize) -> Option<(Stage, Tiling)> {
-        let possible = self.reduces_sets()
-            && self.problem.pass != Pass::Statistics
-            && self.binds_all_tensors();
+        let possible =
+            self.reduces_sets() && self.results().next().is_some() && self.binds_all_tensors();
         if !possible || self.target.strategy == Strategy::Split {
             return None;
         }
@@ -431,31 +436,6 @@ impl<'a> Schedule<'a> {
             )?;
         }
         Ok(())
-    }
-
-    fn update_running(&mut self, sets: &Range<usize>, records: &Records) -> Fits {
-        let Self { problem, target, .. } = *self;
-        let Some((running, statistics)) = problem.running().zip(records.statistics.clone()) else {
-            return Ok(());
-        };
-        let mut builder =
-            Builder::new(Stage::UpdateRunning, Tiling::flat(Frame::flat(sets.len()), 1, target));
-        builder.flag(Flag::Unbiased, running.unbiased);
-        builder.numbers.momentum = running.weight;
-        let axes = [Axis { size: sets.len(), stride: 1 }];
-        builder.array(Role::Statistics, statistics.skip(sets.start), axes, false);
-        for (role, operand) in [
-            (Role::RunningMean, Operand::RunningMean),
-            (Role::RunningVariance, Operand::RunningVar),
-        ] {
-            builder.array(
-                role,
-                Location::of(problem, operand, sets.clone(), target).skip(sets.start),
-                axes,
-                true,
-            );
-        }
-        self.push(builder.finish(target))
     }
 }
 

@@ -54,7 +54,7 @@ pub struct Target {
     /// The least size of a subgroup, or 1 if kernels must not use subgroups.
     #[doc(hidden)]
     pub subgroup_size: usize,
-    /// Whether the cooperative kernel is on offer.
+    /// Whether the device can compile the cooperative kernel.
     #[doc(hidden)]
     pub cooperates: bool,
     #[doc(hidden)]
@@ -91,9 +91,8 @@ impl Target {
             limits,
             subgroup_size: if has_subgroups { info.subgroup_min_size.max(1) as usize } else { 1 },
             // Direct3D 12 may compile with FXC, which refuses a barrier in a loop whose end is read from
-            // workgroup memory. A CPU runs too few workgroups at once.
-            cooperates: info.backend != wgpu::Backend::Dx12
-                && info.device_type != wgpu::DeviceType::Cpu,
+            // workgroup memory.
+            cooperates: info.backend != wgpu::Backend::Dx12,
             tuning: Tuning::of(info),
             strategy: Strategy::Auto,
         }
@@ -109,13 +108,18 @@ impl Target {
         let limits = &self.limits;
         let invocations =
             limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
-        // Kernels keep up to two records for each invocation in workgroup memory.
+        // Each invocation has a record in workgroup memory, and as much again stays free for groups.
         let by_memory = limits.max_compute_workgroup_storage_size as usize / (2 * VECTOR_BYTES);
         1 << wanted.min(invocations as usize).min(by_memory).max(1).ilog2()
     }
 
+    /// Beyond what downlevel devices have, only large workgroups take more.
+    fn workgroup_memory(&self) -> usize {
+        self.limits.max_compute_workgroup_storage_size.min(16352) as usize
+    }
+
     pub(crate) fn has_workgroup_memory(&self, records: usize) -> bool {
-        records * VECTOR_BYTES <= self.limits.max_compute_workgroup_storage_size as usize
+        records * VECTOR_BYTES <= self.workgroup_memory()
     }
 
     /// What every binding's offset is a multiple of.
@@ -154,10 +158,11 @@ impl Target {
 
     /// Fails unless whatever is planned for `self` runs on `device`.
     pub(crate) fn check_within(&self, device: &Self) -> Result<()> {
-        let (own, most) = (&self.limits, Tuning::DISCRETE.largest_workgroup);
+        let most = Tuning::DISCRETE.largest_workgroup;
+        let may_cooperate = self.cooperates && self.strategy == Strategy::Cooperative;
         let fits = self.largest_workgroup(most) <= device.largest_workgroup(most)
-            && own.max_compute_workgroup_storage_size.min(16352)
-                <= device.limits.max_compute_workgroup_storage_size
+            && self.workgroup_memory() <= device.workgroup_memory()
+            && (device.cooperates || !may_cooperate)
             && self.subgroup_size <= device.subgroup_size
             && self.alignment().is_multiple_of(device.alignment())
             && self.binding_bytes() <= device.binding_bytes()

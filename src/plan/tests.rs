@@ -1,5 +1,7 @@
 //! Properties of plans on random limits and sizes. Nothing is allocated for the tensors.
 
+use std::collections::HashMap;
+
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::strategy::Strategy as Draw;
@@ -141,21 +143,71 @@ fn sizes_past_the_limits_are_refused() {
 }
 
 #[test]
-fn the_uniform_block_has_the_size_that_the_shader_declares() {
-    let layer = Layer::group(2).scale(Param::BufferPerSample(DType::F32));
+fn every_field_of_the_uniform_block_is_where_the_shader_reads_it() {
+    let numbers = uniform::Numbers { eps: 0.5, activation: [2.0, 3.0], momentum: 4.0 };
+    let sizes = uniform::Sizes {
+        workgroups: 70_000,
+        lead: 3,
+        group: 4,
+        teams: 5,
+        chunks: 6,
+        rounds: 7,
+        interleave: 8,
+        tile: 9,
+        columns: 10,
+        patience: 11,
+    };
+    let term =
+        addressing::Term { coordinate: 0, start: 21, divisor: 22, first: 23, size: 24, stride: 25 };
+    let words = uniform::encode(
+        numbers,
+        [1, 2],
+        sizes,
+        &std::array::from_fn(|role| 100 + role as u32),
+        &[term],
+    );
+    let floats = [
+        ("eps", 0.5),
+        ("activation_low", 2.0),
+        ("activation_high", 3.0),
+        ("momentum", 4.0),
+        ("one", 1.0),
+        ("zero", 0.0),
+    ];
+    let counts = "rows length lead group teams chunks rounds interleave tile columns patience"
+        .split(' ')
+        .zip(1..);
+    let others = [("workgroups", 70_000), ("grid_width", 23_334), ("bases", 100), ("terms", 21)];
+    let job: HashMap<_, _> = floats
+        .map(|(name, value)| (name, f32::to_bits(value)))
+        .into_iter()
+        .chain(counts)
+        .chain(others)
+        .collect();
+    let term: HashMap<_, _> = "start divisor first size stride".split(' ').zip(21..).collect();
+
     let plan = Plan::new(
-        &layer,
-        &TensorDesc::nchw(DType::F32, [3, 4, 50_000]),
+        &Layer::rms(-1),
+        &TensorDesc::nchw(DType::F32, [8]),
         Pass::Forward,
         &Target::default(),
     );
-    for dispatch in plan.unwrap().dispatches {
-        let module =
-            naga::front::wgsl::parse_str(&dispatch.variant_with(|operand| operand).source())
-                .unwrap();
-        let (_, job) =
-            module.types.iter().find(|(_, ty)| ty.name.as_deref() == Some("job_Job")).unwrap();
-        assert_eq!(job.inner.size(module.to_ctx()) as usize, size_of_val(&dispatch.uniform[..]));
+    let module = naga::front::wgsl::parse_str(
+        &plan.unwrap().dispatches[0].variant_with(|operand| operand).source(),
+    )
+    .unwrap();
+    for (name, words, expected) in
+        [("job_Job", &words[..], job), ("job_Term", &words[words.len() - 8..], term)]
+    {
+        let (_, declared) =
+            module.types.iter().find(|(_, ty)| ty.name.as_deref() == Some(name)).unwrap();
+        let naga::TypeInner::Struct { members, span } = &declared.inner else {
+            panic!("{name} is a struct")
+        };
+        let found = members
+            .iter()
+            .map(|member| (member.name.as_deref().unwrap(), words[member.offset as usize / 4]));
+        assert_eq!((found.collect(), *span as usize), (expected, size_of_val(words)));
     }
 }
 
@@ -196,12 +248,7 @@ fn the_cooperative_fallback_gives_the_same_bits() {
 
     let run = |patience| {
         let tuning = Tuning { patience, ..Tuning::DISCRETE };
-        let target = Target {
-            tuning,
-            cooperates: true,
-            strategy: Strategy::Cooperative,
-            ..gpu.target().clone()
-        };
+        let target = Target { tuning, strategy: Strategy::Cooperative, ..gpu.target().clone() };
         let plan = &Plan::new(&Layer::instance(), &tensor, Pass::Forward, &target).unwrap();
         assert_eq!(plan.strategy(), Strategy::Cooperative);
         let usage = wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC;

@@ -46,7 +46,7 @@ impl Totals {
         scratch: &mut Scratch,
         target: &Target,
     ) -> Self {
-        let room = target.binding_bytes() / 4 / (len * home.format.size());
+        let room = target.binding_bytes() / 16 / (len * home.format.size());
         let count = cut.count_along(spanned).div_ceil(MOST_ACCUMULATED).min(room).max(1);
         // A call on slices would fetch the caller's array after every piece.
         let stays_home = is_alone || (count == 1 && home.array == Array::Scratch);

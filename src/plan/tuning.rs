@@ -32,6 +32,8 @@ pub struct Tuning {
     /// Up to this many columns, one invocation takes them all rather than write halves of words by
     /// atomics.
     pub columns_in_turn: usize,
+    /// Whether enough workgroups run at once for them to cooperate.
+    pub cooperates: bool,
     /// Looks at the mailbox before a cooperating workgroup stops waiting.
     pub patience: usize,
 }
@@ -52,6 +54,7 @@ impl Tuning {
         small_share: 32 << 10,
         fused_team: 512,
         columns_in_turn: 0,
+        cooperates: true,
         patience: 4096,
     };
 
@@ -83,6 +86,7 @@ impl Tuning {
         fused_grid: 1,
         fused_team: 8,
         columns_in_turn: 32,
+        cooperates: false,
         ..Self::INTEGRATED
     };
 

@@ -6,11 +6,11 @@ use std::process::{Command, Output};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
-struct Folder(tempfile::TempDir);
+pub struct Folder(pub tempfile::TempDir);
 
 impl Folder {
     /// With `x.npy`, of shape `[1, 2, 2]`, whose planes have means 2 and 20 and spreads 1 and 10.
-    fn new() -> Self {
+    pub fn new() -> Self {
         let folder = Self(tempfile::tempdir().unwrap());
         folder.npy(
             "x.npy",
@@ -22,7 +22,7 @@ impl Folder {
         folder
     }
 
-    fn npy(&self, name: &str, descr: &str, fortran: bool, shape: &str, data: &[u8]) {
+    pub fn npy(&self, name: &str, descr: &str, fortran: bool, shape: &str, data: &[u8]) {
         let header = format!(
             "{{'descr': '{descr}', 'fortran_order': {}, 'shape': ({shape},), }}\n",
             if fortran { "True" } else { "False" }
@@ -33,20 +33,20 @@ impl Folder {
         std::fs::write(self.0.path().join(name), bytes).unwrap();
     }
 
-    fn command(&self, words: &str) -> Command {
+    pub fn command(&self, words: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_gpunorm"));
         command.args(words.split(' ')).current_dir(self.0.path());
         command
     }
 
-    fn succeed(&self, words: &str) -> String {
+    pub fn succeed(&self, words: &str) -> String {
         let Output { status, stdout, stderr } = self.command(words).output().unwrap();
         assert!(status.success(), "{words}: {}", String::from_utf8_lossy(&stderr));
         String::from_utf8(stdout).unwrap()
     }
 
     /// What a refusal says, on a machine with no adapter.
-    fn refuse(&self, words: &str) -> String {
+    pub fn refuse(&self, words: &str) -> String {
         let output =
             self.command(words).env("WGPU_ADAPTER_NAME", "no such adapter").output().unwrap();
         let said = String::from_utf8(output.stderr).unwrap();
@@ -57,12 +57,12 @@ impl Folder {
         said
     }
 
-    fn read(&self, name: &str) -> Vec<u8> {
+    pub fn read(&self, name: &str) -> Vec<u8> {
         std::fs::read(self.0.path().join(name)).unwrap()
     }
 
     #[track_caller]
-    fn assert_holds(&self, name: &str, expected: &[f32]) {
+    pub fn assert_holds(&self, name: &str, expected: &[f32]) {
         let values: Vec<f32> = bytemuck::pod_collect_to_vec(
             SafeTensors::deserialize(&self.read("y.safetensors"))
                 .unwrap()

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use gpunorm::{Buffers, DType, Error, GpuNorm, Layer, Pass, TensorDesc, wgpu};
 
-use crate::support::{buffer, new_gpu};
+use crate::support::{buffer, new_gpu, read};
 
 fn tensor() -> TensorDesc {
     TensorDesc::nchw(DType::F32, [1, 1, 4])
@@ -59,4 +59,23 @@ fn a_device_without_compute_shaders_is_refused() {
     };
     let (device, queue) = wgpu::Device::noop(&descriptor);
     assert!(matches!(GpuNorm::from_device(&device, &queue), Err(Error::Limits(_))));
+}
+
+#[test]
+fn a_buffer_of_another_context_is_refused() {
+    let [gpu, other] = [0; 2].map(|_| GpuNorm::new().unwrap());
+    let (own, foreign) = (buffer(&gpu, &[7; 16]), buffer(&other, &[0; 16]));
+    let plan = gpu.plan(&Layer::instance(), &tensor(), Pass::Forward).unwrap();
+    assert_eq!(gpu.bind(&plan, &Buffers::in_place(&foreign)).err(), Some(Error::ForeignBuffer));
+    assert_eq!(
+        gpu.bind(&plan, &Buffers::new(&own).output(&foreign)).err(),
+        Some(Error::ForeignBuffer)
+    );
+    assert_eq!(gpu.read_statistics_blocking(&foreign, 1), Err(Error::ForeignBuffer));
+    assert_eq!(read(&gpu, &own), [7; 16]);
+}
+
+#[test]
+fn host_memory_stays_on_the_cpu() {
+    assert!(matches!(gpunorm::AutoNorm::new(), gpunorm::AutoNorm::Cpu(_)));
 }

@@ -5,7 +5,9 @@ use gpunorm::{
 };
 
 use crate::case::{Affine, Case, Data, Kind, Outcome, from_bytes};
-use crate::support::{LAYOUTS, TYPES, assert_right, buffer, gpu, new_gpu, outcome, read, submit};
+use crate::support::{
+    LAYOUTS, TYPES, assert_partly_right, assert_right, buffer, gpu, new_gpu, outcome, read, submit,
+};
 
 fn small(kind: Kind, seed: u64) -> Case {
     Case { seed, ..Case::new(kind, DType::F32, Layout::Nchw, &[2, 4, 64]) }
@@ -13,10 +15,11 @@ fn small(kind: Kind, seed: u64) -> Case {
 
 #[track_caller]
 fn assert_buffer_right(case: &Case, data: &Data, output: &gpunorm::wgpu::Buffer) {
-    assert_right(
+    assert_partly_right(
         case,
         data,
         &Outcome { output: from_bytes(case.dtype, &read(gpu(), output)), ..Outcome::default() },
+        &["output"],
     );
 }
 

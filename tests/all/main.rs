@@ -14,13 +14,16 @@ mod placement;
 mod support;
 
 mod cli;
+mod cli_files;
 mod cpu;
 mod device_faults;
 mod embedding;
+mod extremes;
 mod gradients;
 mod numerics;
 mod random_layers;
 mod refusals;
 mod shaders;
+mod shards;
 mod statistics;
 mod workload_counts;

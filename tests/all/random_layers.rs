@@ -20,17 +20,18 @@ struct Device {
     tuning: Tuning,
 }
 
+/// Small tensors then take the paths of large ones: several batches, and several workgroups to a set.
+const CROWDED: Tuning = Tuning {
+    workgroup: 64,
+    largest_workgroup: 64,
+    full_grid: 64,
+    registers: 12,
+    patience: 2,
+    ..Tuning::DISCRETE
+};
+
 fn any_device() -> impl Draw<Value = Device> {
     use Strategy::{Auto, Cooperative, Fused, Split};
-    // Small tensors then take the paths of large ones: several batches, and several workgroups to a set.
-    let crowded = Tuning {
-        workgroup: 64,
-        largest_workgroup: 64,
-        full_grid: 64,
-        registers: 12,
-        patience: 2,
-        ..Tuning::DISCRETE
-    };
     (
         select(vec![Auto, Split, Fused, Fused, Cooperative]),
         select(vec![1 << 13, 1 << 15, 1 << 17, 1 << 27]),
@@ -41,7 +42,7 @@ fn any_device() -> impl Draw<Value = Device> {
             Tuning::INTEGRATED,
             Tuning::MOBILE,
             Tuning::SOFTWARE,
-            crowded,
+            CROWDED,
         ]),
     )
         .prop_map(|(strategy, binding, storage_buffers, subgroups, tuning)| Device {
@@ -92,6 +93,22 @@ proptest! {
         let how = Arrangement { one_buffer: how[0], parameters_in_buffers: how[1], lends_scratch: how[2], gradient_in_place: how[3] && gaps[0] == gaps[1] };
         let fill = |data: &_, blank| on_buffers(&device.open(&case), &case, &placements.tensor(&case), data, blank, how).unwrap();
         assert_right(&case, &data, &placements.around(&case, &data, fill));
+    }
+}
+
+proptest! {
+    #![proptest_config(draws(12))]
+
+    #[test]
+    fn cooperating_workgroups_match_f64(case in any_case(), len in 2000..9000usize, patience in 0..3usize) {
+        let shape = vec![2, 3, len];
+        let kind = if matches!(case.kind, Kind::Layer(_)) { Kind::Layer(-1) } else { Kind::Group(3) };
+        let lengths = case.lengths && kind != Kind::Layer(-1);
+        let case = Case { kind, shape, lengths, layout: Layout::Nchw, running: None, backward: None, ..case };
+        let gpu = retarget(gpu(), |target| (target.strategy, target.tuning) = (Strategy::Cooperative, Tuning { patience, ..CROWDED }));
+        let data = case.data();
+        prop_assert_eq!(gpu.plan(&case.layer(&data), &case.tensor(), Pass::Forward).unwrap().strategy(), Strategy::Cooperative);
+        assert_right(&case, &data, &outcome(&case, &data, &AutoNorm::Gpu(gpu)));
     }
 }
 
@@ -157,7 +174,7 @@ fn each_path_matches_f64() {
 }
 
 #[test]
-fn bits_are_the_same_on_every_run_with_and_without_subgroups() {
+fn bits_are_the_same_on_every_run() {
     for (case, strategy) in sampler(3)
         .into_iter()
         .step_by(5)

@@ -3,7 +3,7 @@
 use gpunorm::{Buffers, DType, Error, Layer, Layout, Moments, Pass, Slices, TensorDesc};
 
 use crate::case::{Case, Kind, Outcome, from_bytes};
-use crate::support::{assert_right, back_ends, buffer, gpu, read, submit};
+use crate::support::{assert_partly_right, back_ends, buffer, gpu, read, submit};
 
 #[test]
 fn tiles_match_the_whole_image() {
@@ -42,7 +42,12 @@ fn tiles_match_the_whole_image() {
             )
             .unwrap();
         }
-        assert_right(&case, &data, &Outcome { output, statistics, ..Outcome::default() });
+        assert_partly_right(
+            &case,
+            &data,
+            &Outcome { output, statistics, ..Outcome::default() },
+            &["output", "statistics"],
+        );
     }
 }
 
@@ -60,7 +65,7 @@ fn each_half_of_a_split_runs_alone_on_buffers() {
     let statistics = pollster::block_on(gpu.read_statistics(&saved, 6)).unwrap();
     assert_eq!(statistics, gpu.read_statistics_blocking(&saved, 6).unwrap());
     run(Pass::Normalize, Buffers::in_place(&tensor));
-    assert_right(
+    assert_partly_right(
         &case,
         &data,
         &Outcome {
@@ -68,6 +73,7 @@ fn each_half_of_a_split_runs_alone_on_buffers() {
             statistics,
             ..Outcome::default()
         },
+        &["output", "statistics"],
     );
 }
 
@@ -98,4 +104,16 @@ fn a_count_that_overflows_is_an_error() {
     assert!(matches!(half.merge(half), Err(Error::TooLarge(_))));
     let plane = TensorDesc::nchw(DType::F16, [1, 1, 1 << 32]);
     assert!(matches!(Layer::instance().validate(&plane), Err(Error::TooLarge(_))));
+}
+
+#[test]
+fn millions_of_records_merge_without_drift() {
+    let part =
+        |index: u32| Moments { count: 3, pivot: 1e4 + (index % 2) as f32, offset: 0.0, m2: 0.3 };
+    let whole = Moments::merge_all((0..3_000_000).map(part)).unwrap();
+    assert_eq!(whole.count, 9_000_000);
+    assert!(
+        (whole.mean() - 10_000.5).abs() < 1e-6 && (whole.variance() - 0.35).abs() < 1e-7,
+        "{whole:?}"
+    );
 }

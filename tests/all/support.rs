@@ -30,7 +30,7 @@ pub fn new_gpu() -> GpuNorm {
 pub fn gpu() -> &'static GpuNorm {
     static GPU: LazyLock<GpuNorm> = LazyLock::new(|| {
         retarget(&new_gpu(), |target| {
-            (target.tuning, target.cooperates) = (Tuning::DISCRETE, true);
+            target.tuning = Tuning::DISCRETE;
         })
     });
     &GPU
@@ -61,6 +61,16 @@ pub fn outcome(case: &Case, data: &Data, norm: &AutoNorm) -> Outcome {
 #[track_caller]
 pub fn assert_right(case: &Case, data: &Data, outcome: &Outcome) {
     if let Err(fault) = Reference::new(case, data).verify(outcome) {
+        panic!("{fault}: {case:?}");
+    }
+}
+
+/// For a run that gave only the results of these names.
+#[track_caller]
+pub fn assert_partly_right(case: &Case, data: &Data, outcome: &Outcome, names: &[&str]) {
+    if let Err(fault) =
+        Reference::new(case, data).verify_only(outcome, |name| names.contains(&name))
+    {
         panic!("{fault}: {case:?}");
     }
 }

@@ -1,6 +1,8 @@
 //! What plans move and dispatch on real workloads, counted without a device.
 
-use gpunorm::{DType, Gradients, Layer, Layout, Pass, Plan, Strategy, Target, TensorDesc, Tuning};
+use gpunorm::{
+    DType, Gradients, Layer, Layout, Param, Pass, Plan, Strategy, Target, TensorDesc, Tuning, wgpu,
+};
 
 use crate::case::Kind;
 use crate::workloads::workloads;
@@ -113,4 +115,38 @@ fn smaller_gpus_hold_less() {
         [Tuning::DISCRETE, Tuning::INTEGRATED, Tuning::MOBILE].map(fuses),
         [[true, true], [true, false], [false, false]]
     );
+}
+
+/// The limits in the manual, with WebGPU's default of 128 MiB for a binding.
+#[test]
+fn the_documented_numbers_of_channels_are_planned() {
+    let buffer = || Param::Buffer(DType::F32);
+    let layers = [
+        Layer::instance(),
+        Layer::batch(buffer(), buffer()),
+        Layer::batch_training(),
+        Layer::group(1),
+        Layer::layer(-1),
+    ];
+    for (limits, channels) in
+        [(wgpu::Limits::defaults(), 2_000_001), (wgpu::Limits::downlevel_defaults(), 1_500_001)]
+    {
+        let mut target = Target::default();
+        target.limits = limits;
+        for layer in layers.clone().map(|layer| layer.scale(buffer()).bias(buffer())) {
+            for (samples, len) in [(2, 1), (3, 40), (2, 3000), (500, 3)] {
+                let last = TensorDesc::nhwc(DType::F32, [samples, len, channels]);
+                for tensor in [TensorDesc::nchw(DType::F32, [samples, channels, len]), last] {
+                    for pass in [Pass::Forward, Pass::Backward(Gradients::INPUT_SCALE_BIAS)] {
+                        // Sets of 2^32 elements are past another limit.
+                        let is_planned = Plan::new(&layer, &tensor, pass, &target).is_ok();
+                        assert!(
+                            is_planned || layer.validate(&tensor).is_err(),
+                            "{layer:?} {tensor:?} {pass:?}"
+                        );
+                    }
+                }
+            }
+        }
+    }
 }

@@ -8,7 +8,7 @@ use gpunorm::{AutoNorm, CpuNorm, GpuNorm, Strategy, Tuning, wgpu};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum DeviceName {
-    /// A hardware GPU if there is one, otherwise the CPU
+    /// For `run`, the CPU, which is faster on host memory; otherwise a hardware GPU if there is one
     Auto,
     /// Any adapter, software ones too; WGPU_BACKEND and WGPU_ADAPTER_NAME apply
     Gpu,
@@ -57,6 +57,11 @@ impl DeviceOptions {
         })
     }
 
+    pub fn open_for_host_memory(&self) -> Result<AutoNorm> {
+        if self.device == DeviceName::Auto { Ok(AutoNorm::new()) } else { self.open() }
+    }
+
+    /// Prefers a hardware GPU.
     pub fn open(&self) -> Result<AutoNorm> {
         let gpu = match self.device {
             DeviceName::Gpu => Some(
@@ -90,7 +95,7 @@ impl DeviceOptions {
         let mut target = gpu.target().clone();
         target.strategy = self.strategy().unwrap_or_default();
         if self.hardware_kernels && target.tuning == Tuning::SOFTWARE {
-            (target.tuning, target.cooperates) = (Tuning::DISCRETE, true);
+            target.tuning = Tuning::DISCRETE;
         }
         gpu.with_target(target).context("--device")
     }
@@ -136,6 +141,7 @@ pub fn list() -> Result<()> {
         rayon::current_num_threads()
     )?;
     drop(instance);
-    writeln!(out, "auto  {}", AutoNorm::new())?;
+    let preferred = hardware_adapter().map_or("the same".into(), |adapter| adapter.get_info().name);
+    writeln!(out, "auto  {} for run, and {preferred} for bench", AutoNorm::new())?;
     Ok(())
 }

@@ -180,7 +180,9 @@ impl Tiler<'_> {
 
     /// One dispatch in which several workgroups hold each set, if the strategy asks for it.
     pub fn cooperative(&self) -> Option<Tiling> {
-        let wanted = self.target.strategy == Strategy::Cooperative && self.target.cooperates;
+        let wanted = self.target.strategy == Strategy::Cooperative
+            && self.target.cooperates
+            && self.target.tuning.cooperates;
         let length = self.contiguous_set().filter(|_| wanted && !self.problem.is_backward())?;
         let (frame, team) = (self.runs_of(length), self.target.workgroup());
         let Vectors { lanes, ragged, lead, most, .. } =

@@ -166,8 +166,13 @@ pub(in crate::plan) fn merge(
     let (workgroup, largest) = (target.workgroup(), target.tuning.streaming_team);
     let columns = side_by_side && results >= workgroup;
     let largest = largest.min(workgroup) / if columns { 8 } else { 1 };
+    // Few sizes, so that new lengths rarely need a new kernel.
     let slots = if count > 2 { 8 } else { 2 };
-    let team = count.div_ceil(slots).next_power_of_two().min(largest.max(1));
+    let team = [1, 8, 64]
+        .into_iter()
+        .find(|team| team * slots >= count)
+        .unwrap_or(largest)
+        .min(largest.max(1));
     let chunks = count.div_ceil(team * MOST_MERGED);
     let frame = Frame { first: 0, samples: chunks, rows: results, length: count };
     let shape = Shape { columns, team, slots, ..Shape::single(workgroup) };

@@ -23,7 +23,7 @@ enum Memory {
 
 pub fn all() -> Vec<Check> {
     let mut checks = Vec::new();
-    for case in sampler(1) {
+    for case in sampler(3) {
         for strategy in [Strategy::Split, Strategy::Fused] {
             checks.push(Check { case: case.clone(), strategy, memory: Memory::Slices });
         }
@@ -57,7 +57,8 @@ impl Check {
             Memory::Slices => Outcome::of(case, &data, &gpu).await?,
             Memory::OneBuffer { gap } => buffers::forward(&gpu, case, &data, gap).await?,
         };
-        Reference::new(case, &data).verify(&outcome)?;
+        let is_whole = matches!(self.memory, Memory::Slices);
+        Reference::new(case, &data).verify_only(&outcome, |name| is_whole || name == "output")?;
         Ok(())
     }
 }

@@ -55,7 +55,7 @@ impl Suite {
         let gpu = GpuNorm::request().await?;
         // The adapter may be SwiftShader, but the kernels to try are those that users' GPUs get.
         let mut target = gpu.target().clone();
-        (target.tuning, target.cooperates) = (Tuning::DISCRETE, true);
+        target.tuning = Tuning::DISCRETE;
         Ok(Self { gpu: gpu.with_target(target)?, checks: checks::all() })
     }
 

@@ -12,7 +12,7 @@ use gpunorm::{AutoNorm, DType, GpuNorm, Plan, Strategy, bf16, f16};
 
 use self::rig::Rig;
 use self::timing::Timer;
-use crate::case::{Affine, Case, Data, Kind, Outcome, Reference};
+use crate::case::{Affine, Case, Data, Kind, Reference};
 use crate::device::DeviceOptions;
 use crate::options::{LayerOptions, blame};
 
@@ -66,7 +66,11 @@ pub struct Args {
 
 struct Settings<'a> {
     rounds: usize,
-    verify: &'a dyn Fn(&Outcome) -> Result<f64>,
+    reference: &'a Reference<'a>,
+}
+
+fn wrong(fault: String) -> anyhow::Error {
+    anyhow!("the result is wrong: {fault}")
 }
 
 #[derive(Default, serde::Serialize)]
@@ -154,10 +158,7 @@ pub fn run(args: &Args) -> Result<()> {
     let progress = crate::progress_bar(2).with_message("making data and its f64 answer");
     let data = case.data();
     let reference = Reference::new(&case, &data);
-    let verify = |outcome: &Outcome| {
-        reference.verify(outcome).map_err(|fault| anyhow!("the result is wrong: {fault}"))
-    };
-    let settings = Settings { rounds: args.rounds.into(), verify: &verify };
+    let settings = Settings { rounds: args.rounds.into(), reference: &reference };
 
     progress.inc(1);
     progress.set_message("checking and timing");
@@ -205,7 +206,11 @@ fn on_buffers(
     let (mut rows, mut recorders) = (Vec::new(), vec![rig.copy()]);
     for &strategy in strategies {
         let (plan, recorder) = rig.layer(strategy)?;
-        rows.push(Row::planned(strategy, &plan, (settings.verify)(&rig.outcome(&recorder))?));
+        rows.push(Row::planned(
+            strategy,
+            &plan,
+            rig.verify(&recorder, settings.reference).map_err(wrong)?,
+        ));
         recorders.push(recorder);
     }
     let mut timers: Vec<_> = recorders

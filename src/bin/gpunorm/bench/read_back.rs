@@ -16,6 +16,9 @@ pub fn read_buffer(gpu: &GpuNorm, buffer: &wgpu::Buffer, len: usize) -> Vec<u8> 
             drop(sender.send(bytes.map(|bytes| bytes[..len].to_vec())));
         },
     );
-    gpu.device().poll(wgpu::PollType::wait_indefinitely()).expect("the device should finish");
+    // On OpenGL, wgpu ends every wait after 2.1 s.
+    while let Err(error) = gpu.device().poll(wgpu::PollType::wait_indefinitely()) {
+        assert!(matches!(error, wgpu::PollError::Timeout), "{error}");
+    }
     receiver.recv().expect("the map should finish").expect("the buffer should map")
 }

@@ -10,7 +10,7 @@ use gpunorm::wgpu::{self, BufferUsages as Usages};
 use gpunorm::{Bound, Buffers, DType, GpuNorm, Pass, Plan};
 
 use super::read_back::read_buffer;
-use crate::case::{Case, Data, Kind, Outcome, from_bytes, to_bytes};
+use crate::case::{Case, Data, Kind, Outcome, Reference, from_bytes, to_bytes};
 
 /// Records one call on the given copy of the tensors.
 pub type Recorder = Box<dyn Fn(&mut wgpu::ComputePass<'_>, usize)>;
@@ -233,8 +233,13 @@ impl<'a> Rig<'a> {
         }
     }
 
-    /// Runs one call on fresh data, and reads back what it wrote.
-    pub fn outcome(&self, recorder: &Recorder) -> Outcome {
+    /// Runs one call on fresh data, and checks the output or the gradients.
+    pub fn verify(&self, recorder: &Recorder, reference: &Reference) -> Result<f64, String> {
+        let start = if self.case.backward.is_some() { "grad_" } else { "output" };
+        reference.verify_only(&self.outcome(recorder), |name| name.starts_with(start))
+    }
+
+    fn outcome(&self, recorder: &Recorder) -> Outcome {
         let case = self.case;
         let start =
             if case.in_place { self.data.input.clone() } else { vec![f32::NAN; case.elements()] };

@@ -31,7 +31,7 @@ pub fn measure<T: Element>(
         if backward {
             ran = call(norm, &mut typed, true, false)?;
         }
-        let error = (settings.verify)(&typed.into_outcome())?;
+        let error = settings.reference.verify(&typed.into_outcome()).map_err(super::wrong)?;
         rows.push(match norm {
             AutoNorm::Gpu(gpu) => {
                 let plan =

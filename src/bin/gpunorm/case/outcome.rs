@@ -45,6 +45,19 @@ impl Outcome {
         }
     }
 
+    pub fn lengths(&self) -> [(&'static str, usize); 8] {
+        [
+            ("output", self.output.len()),
+            ("statistics", self.statistics.len()),
+            ("running_mean", self.running_mean.len()),
+            ("running_var", self.running_var.len()),
+            ("grad_input", self.grad_input.len()),
+            ("grad_residual", self.grad_residual.len()),
+            ("grad_scale", self.grad_scale.len()),
+            ("grad_bias", self.grad_bias.len()),
+        ]
+    }
+
     pub async fn of(case: &Case, data: &Data, norm: &AutoNorm) -> Result<Self> {
         Self::blank(case, data).fill(case, &case.tensor(), data, norm).await
     }

@@ -221,6 +221,22 @@ impl<'a> Reference<'a> {
     /// The worst error in an outcome, as a share of what is allowed, or the first wrong value. A
     /// result that is rounded to 16 bits counts only what one step of its type does not explain.
     pub fn verify(&self, outcome: &Outcome) -> Result<f64, String> {
+        self.verify_only(outcome, |_| true)
+    }
+
+    /// The same for the results of these names. Each must be whole, and the others empty.
+    pub fn verify_only(
+        &self,
+        outcome: &Outcome,
+        wanted: impl Fn(&str) -> bool,
+    ) -> Result<f64, String> {
+        let whole = Outcome::blank(self.case, self.data).lengths();
+        for ((name, len), (_, actual)) in whole.into_iter().zip(outcome.lengths()) {
+            let expected = if wanted(name) { len } else { 0 };
+            if actual != expected {
+                return Err(format!("{name} has {actual} values, not {expected}"));
+            }
+        }
         let (dtype, eps) = (self.case.dtype, f64::from(self.case.eps));
         let statistic = |of: fn(gpunorm::Moments) -> f64| {
             outcome.statistics.iter().map(|&moments| of(moments) as f32).collect::<Vec<_>>()

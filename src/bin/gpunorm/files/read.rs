@@ -1,78 +1,62 @@
-//! Reads one tensor from a file, without copying it where its bytes can be used as they are.
+//! Finds a tensor in a file.
 
-use std::borrow::Cow;
-use std::ops::Range;
+use std::collections::BTreeMap;
+use std::io::{Cursor, Read};
+use std::ops::Deref;
+use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
-use bytemuck::pod_read_unaligned as read;
-use gpunorm::{DType, Element, bf16, f16};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use gpunorm::DType;
 use memmap2::Mmap;
 use npyz::{Endianness, TypeChar};
 use safetensors::Dtype;
 
-use super::{STRATEGY_KEY, has_extension, split_name};
+use super::{Stored, Tensor, has_extension};
 
-/// How a file stores each element.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Stored {
-    Float(DType),
-    Double,
-    Integer { bytes: usize, signed: bool },
+/// The files that hold named tensors.
+const ARCHIVES: [&str; 3] = [".safetensors", ".npz", ".safetensors.index.json"];
+
+/// The path and the tensor's name. Either may have colons, so it takes a path that exists.
+fn split_name(argument: &str) -> (&str, Option<&str>) {
+    let is_archive = |path: &str| ARCHIVES.iter().any(|extension| has_extension(path, extension));
+    let named =
+        argument.match_indices(':').map(|(at, _)| (&argument[..at], Some(&argument[at + 1..])));
+    let readings: Vec<_> =
+        named.filter(|(path, _)| is_archive(path)).chain([(argument, None)]).collect();
+    let exists =
+        |(path, _): &&(&str, _)| Path::new(path).metadata().is_ok_and(|found| !found.is_dir());
+    *readings.iter().find(exists).unwrap_or(&readings[0])
 }
 
-impl Stored {
-    fn size(self) -> usize {
-        match self {
-            Self::Float(dtype) => dtype.size(),
-            Self::Double => 8,
-            Self::Integer { bytes, .. } => bytes,
-        }
+/// The name that was asked for, or the only one.
+fn pick<'a>(name: Option<&str>, mut names: Vec<&'a str>) -> Result<&'a str> {
+    let is_wanted = |other: &&&str| name.map_or(names.len() == 1, |name| name == **other);
+    if let Some(found) = names.iter().find(is_wanted) {
+        return Ok(found);
     }
-
-    /// The type that the tensor is computed in.
-    pub fn dtype(self) -> DType {
-        if let Self::Float(dtype) = self { dtype } else { DType::F32 }
-    }
-
-    fn decode(self, little_endian: &[u8]) -> f64 {
-        match self {
-            Self::Float(DType::F32) => read::<f32>(little_endian).into(),
-            Self::Float(DType::F16) => read::<f16>(little_endian).into(),
-            Self::Float(DType::BF16) => read::<bf16>(little_endian).into(),
-            Self::Double => read(little_endian),
-            Self::Integer { bytes, signed } => {
-                let bits =
-                    little_endian.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
-                let spare = 64 - 8 * bytes;
-                if signed { ((bits << spare).cast_signed() >> spare) as f64 } else { bits as f64 }
-            }
-        }
-    }
-}
-
-pub struct Tensor {
-    pub shape: Vec<usize>,
-    pub stored: Stored,
-    file: Mmap,
-    bytes: Range<usize>,
-    big_endian: bool,
-    column_major: bool,
+    let fault = name.map_or("name a tensor, as in FILE:NAME".into(), |name| {
+        format!("no tensor is named {name:?}")
+    });
+    names.sort_by_cached_key(|other| name.map(|name| strsim::levenshtein(name, other)));
+    bail!("{fault}; the file has {}, such as {:?}", names.len(), &names[..names.len().min(5)])
 }
 
 impl Tensor {
-    /// Opens `FILE.npy` or `FILE.safetensors:NAME`, which `option` gave.
+    /// Opens `FILE.npy` or `FILE:NAME`, which `option` gave.
     pub fn open(option: &str, argument: &str) -> Result<Self> {
-        let tensor = match split_name(argument) {
-            Some((path, name)) => Self::safetensors(path, Some(name)),
-            None if has_extension(argument, ".safetensors") => Self::safetensors(argument, None),
-            None if has_extension(argument, ".npy") => Self::npy(argument),
-            None => Err(anyhow::anyhow!("expected FILE.npy or FILE.safetensors:NAME")),
+        let (path, name) = split_name(argument);
+        let is = |extension| has_extension(path, extension);
+        let tensor = match Path::new(path) {
+            path if is(".npy") => map(path).and_then(|file| Self::npy(Box::new(file))),
+            path if is(".npz") => Self::npz(path, name),
+            path if is(".safetensors") => Self::safetensors(path, name),
+            path if is(".safetensors.index.json") => Self::sharded(path, name),
+            _ => Err(anyhow!("expected FILE.npy, or FILE:NAME for {}", ARCHIVES.join(", "))),
         };
         tensor.with_context(|| format!("{option} {argument}"))
     }
 
-    fn npy(path: &str) -> Result<Self> {
-        let file = map(path)?;
+    fn npy(file: Box<dyn Deref<Target = [u8]>>) -> Result<Self> {
         let mut rest = &file[..];
         let header = npyz::NpyHeader::from_reader(&mut rest).context("not a valid .npy file")?;
         let npyz::DType::Plain(scalar) = header.dtype() else {
@@ -109,23 +93,47 @@ impl Tensor {
         Ok(Self { shape, stored, file, bytes: start..start + needed, big_endian, column_major })
     }
 
-    fn safetensors(path: &str, name: Option<&str>) -> Result<Self> {
+    fn npz(path: &Path, name: Option<&str>) -> Result<Self> {
+        let mut archive =
+            zip::ZipArchive::new(Cursor::new(map(path)?)).context("not a valid .npz file")?;
+        let entries: Vec<String> =
+            archive.file_names().filter_map(|name| Some(name.ok()?.into_owned())).collect();
+        let names = entries.iter().filter_map(|entry| entry.strip_suffix(".npy"));
+        let name =
+            pick(name.map(|name| name.strip_suffix(".npy").unwrap_or(name)), names.collect())?;
+        let entry = archive.by_name(&format!("{name}.npy")).context("not a valid .npz file")?;
+        let (size, mut bytes) = (entry.size(), Vec::new());
+        bytes.try_reserve_exact(size.try_into()?).context("it does not fit in memory")?;
+        // Reading past the end is what checks the checksum.
+        entry
+            .take(size.saturating_add(1))
+            .read_to_end(&mut bytes)
+            .context("the .npz file is damaged")?;
+        Self::npy(Box::new(bytes))
+    }
+
+    fn sharded(path: &Path, name: Option<&str>) -> Result<Self> {
+        #[derive(serde::Deserialize)]
+        struct Index {
+            weight_map: BTreeMap<String, String>,
+        }
+        let file = map(path)?;
+        let text = file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&file);
+        let Index { weight_map } = serde_json::from_slice(text).context("not a valid index")?;
+        let name = pick(name, weight_map.keys().map(String::as_str).collect())?;
+        let shard = &weight_map[name];
+        // Not beside a link's target: in a model cache, the index and its shards are all links.
+        let beside = path.parent().unwrap_or(path).join(shard);
+        Self::safetensors(&beside, Some(name)).with_context(|| format!("its shard {shard}"))
+    }
+
+    fn safetensors(path: &Path, name: Option<&str>) -> Result<Self> {
         let file = map(path)?;
         let (header_len, header) = safetensors::SafeTensors::read_metadata(&file)
             .context("not a valid .safetensors file")?;
-        let mut names = header.offset_keys();
-        let only = names.first().filter(|_| names.len() == 1).map(String::as_str);
-        let Some(info) = name.or(only).and_then(|name| header.info(name)) else {
-            let fault = name.map_or("name a tensor, as in FILE.safetensors:NAME".into(), |name| {
-                format!("no tensor is named {name:?}")
-            });
-            names.sort_by_cached_key(|other| name.map(|name| strsim::levenshtein(name, other)));
-            bail!(
-                "{fault}; the file has {}, such as {:?}",
-                names.len(),
-                &names[..names.len().min(5)]
-            );
-        };
+        let names = header.offset_keys();
+        let info = header.info(pick(name, names.iter().map(String::as_str).collect())?);
+        let info = info.context("not a valid .safetensors file")?;
         let bytes = info.dtype.bitsize() / 8;
         let stored = match info.dtype {
             Dtype::F32 => Stored::Float(DType::F32),
@@ -146,58 +154,18 @@ impl Tensor {
         Ok(Self {
             shape: info.shape.clone(),
             stored,
-            file,
+            file: Box::new(file),
             bytes: start + first..start + end,
             big_endian: false,
             column_major: false,
         })
     }
-
-    /// The elements in row-major order.
-    pub fn elements<T: Element>(&self) -> Cow<'_, [T]> {
-        let bytes = &self.file[self.bytes.clone()];
-        if self.stored != Stored::Float(T::DTYPE) || self.big_endian || self.column_major {
-            return self.numbers().map(|number| T::from_f32(number as f32)).collect();
-        }
-        bytemuck::try_cast_slice(bytes)
-            .map_or_else(|_| bytemuck::pod_collect_to_vec(bytes).into(), Cow::Borrowed)
-    }
-
-    /// The same, one by one, as wide as can be.
-    pub fn numbers(&self) -> impl Iterator<Item = f64> {
-        let (bytes, size) = (&self.file[self.bytes.clone()], self.stored.size());
-        (0..bytes.len() / size).map(move |index| {
-            let stored = &bytes
-                [if self.column_major { self.transposed(index) } else { index } * size..][..size];
-            if !self.big_endian {
-                return self.stored.decode(stored);
-            }
-            let mut swapped = [0; 8];
-            swapped.iter_mut().zip(stored.iter().rev()).for_each(|(to, from)| *to = *from);
-            self.stored.decode(&swapped[..size])
-        })
-    }
-
-    fn transposed(&self, mut index: usize) -> usize {
-        self.shape.iter().rev().fold(0, |at, &axis| {
-            let coordinate = index % axis;
-            index /= axis;
-            at * axis + coordinate
-        })
-    }
 }
 
-/// Whether a `.safetensors` file holds several tensors and is not a result of ours.
-pub(super) fn is_checkpoint(path: &str) -> Result<bool> {
-    let (_, header) = safetensors::SafeTensors::read_metadata(&map(path)?)?;
-    let is_result = header.info("output").is_some()
-        && header.metadata().iter().flat_map(|all| all.keys()).eq([STRATEGY_KEY]);
-    Ok(header.tensors().len() > 1 && !is_result)
-}
-
-fn map(path: &str) -> Result<Mmap> {
+pub(super) fn map(path: &Path) -> Result<Mmap> {
+    // Opening a named pipe would wait for a writer.
+    ensure!(path.metadata()?.is_file(), "not a regular file");
     let file = std::fs::File::open(path)?;
-    ensure!(file.metadata()?.is_file(), "not a regular file");
     // SAFETY: the map is only read, and outputs are written by renaming, never into a mapped file.
     // Like every reader of checkpoints, this trusts other programs not to change one in use.
     let file = unsafe { Mmap::map(&file) }?;

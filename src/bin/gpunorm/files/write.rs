@@ -1,16 +1,34 @@
-//! Writes results so that a failure leaves any existing file as it was.
+//! Writes results so that a failure or an interrupt leaves any existing file as it was.
 
-use std::io::Write;
+use std::collections::BTreeMap;
+use std::io::{Cursor, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use atomic_write_file::AtomicWriteFile;
 use gpunorm::{DType, Element};
 use npyz::WriterBuilder;
 use safetensors::Dtype;
-use safetensors::tensor::TensorView;
+use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::read::is_checkpoint;
-use super::{STRATEGY_KEY, has_extension, split_name};
+use super::has_extension;
+use super::read::map;
+
+/// The metadata key that says what ran.
+const STRATEGY_KEY: &str = "strategy";
+
+/// Every tensor that a result can have.
+const RESULT_NAMES: [&str; 9] = [
+    "output",
+    "mean",
+    "var",
+    "running_mean",
+    "running_var",
+    "grad_input",
+    "grad_residual",
+    "grad_scale",
+    "grad_bias",
+];
 
 pub struct Named<'a> {
     name: &'static str,
@@ -28,17 +46,15 @@ impl<'a> Named<'a> {
 /// An output file that is known to be writable, and has not been touched yet.
 pub struct Output {
     path: PathBuf,
-    draft: tempfile::NamedTempFile,
     pub is_npy: bool,
 }
 
 impl Output {
-    /// `sources` are the arguments that name tensors to read.
-    pub fn prepare(path: &str, sources: &[&str]) -> Result<Self> {
-        Self::try_prepare(path, sources).with_context(|| format!("--output {path}"))
+    pub fn prepare(path: &str) -> Result<Self> {
+        Self::try_prepare(path).with_context(|| format!("--output {path}"))
     }
 
-    fn try_prepare(name: &str, sources: &[&str]) -> Result<Self> {
+    fn try_prepare(name: &str) -> Result<Self> {
         let is_npy = has_extension(name, ".npy");
         ensure!(
             is_npy || has_extension(name, ".safetensors"),
@@ -50,20 +66,14 @@ impl Output {
         if let Ok(existing) = path.metadata() {
             ensure!(existing.is_file(), "it exists and is not a regular file");
             ensure!(!existing.permissions().readonly(), "it exists and is read-only");
-        }
-        for (source, _) in sources.iter().filter_map(|source| split_name(source)) {
-            let is_same = std::fs::canonicalize(source).is_ok_and(|source| source == path);
             ensure!(
-                !is_same || !is_checkpoint(source)?,
-                "this run reads that file, and its other tensors would be lost"
+                !is_checkpoint(&path),
+                "it is not an earlier result, and its other tensors would be lost"
             );
         }
-        let folder = path.parent().unwrap_or(Path::new("."));
-        ensure!(folder.is_dir(), "its folder does not exist");
-        let draft = tempfile::Builder::new()
-            .prefix(".gpunorm")
-            .make_in(folder, |path| std::fs::File::create_new(path))?;
-        Ok(Self { path, draft, is_npy })
+        ensure!(path.parent().is_some_and(Path::is_dir), "its folder does not exist");
+        AtomicWriteFile::open(&path)?.discard()?;
+        Ok(Self { path, is_npy })
     }
 
     /// A `.npy` file gets only the first tensor.
@@ -72,41 +82,71 @@ impl Output {
         self.try_write(tensors, strategy).context(context)
     }
 
-    fn try_write(mut self, tensors: &[Named], strategy: &str) -> Result<()> {
-        let permissions =
-            self.path.metadata().or_else(|_| self.draft.as_file().metadata())?.permissions();
+    fn try_write(self, tensors: &[Named], strategy: &str) -> Result<()> {
+        // On Linux the draft has no name until it is whole and synced, so nothing can leave it behind.
+        let mut draft = AtomicWriteFile::open(&self.path)?;
         if self.is_npy {
-            let Named { dtype, shape, bytes, .. } = tensors[0];
-            let descr = match dtype {
-                DType::F32 => "<f4",
-                DType::F16 => "<f2",
-                DType::BF16 => bail!(".npy cannot hold bf16"),
-            };
-            let shape: Vec<_> = shape.iter().map(|&axis| axis as u64).collect();
-            let header = npyz::WriteOptions::new_header_only()
-                .dtype(npyz::DType::new_scalar(descr.parse()?))
-                .shape(&shape);
-            self.draft.as_file().set_permissions(permissions.clone())?;
-            header.writer(&mut self.draft).write_header_only()?.write_all(bytes)?;
+            write_npy(&mut draft, &tensors[0])?;
+        } else {
+            write_safetensors(&mut draft, tensors, strategy)?;
         }
-        let draft = self.draft.into_temp_path();
-        if !self.is_npy {
-            let views = tensors.iter().map(|&Named { name, dtype, shape, bytes }| {
-                let dtype = match dtype {
-                    DType::F32 => Dtype::F32,
-                    DType::F16 => Dtype::F16,
-                    DType::BF16 => Dtype::BF16,
-                };
-                Ok((name, TensorView::new(dtype, shape.to_vec(), bytes)?))
-            });
-            let metadata = [(STRATEGY_KEY.into(), strategy.into())].into();
-            safetensors::serialize_to_file(
-                views.collect::<Result<Vec<_>>>()?,
-                Some(metadata),
-                &draft,
-            )?;
-            std::fs::set_permissions(&draft, permissions)?;
-        }
-        Ok(draft.persist(&self.path)?)
+        Ok(draft.commit()?)
     }
+}
+
+fn write_npy(file: &mut impl Write, &Named { dtype, shape, bytes, .. }: &Named) -> Result<()> {
+    let descr = match dtype {
+        DType::F32 => "<f4",
+        DType::F16 => "<f2",
+        DType::BF16 => bail!(".npy cannot hold bf16"),
+    };
+    let shape: Vec<_> = shape.iter().map(|&axis| axis as u64).collect();
+    let header = npyz::WriteOptions::new_header_only()
+        .dtype(npyz::DType::new_scalar(descr.parse()?))
+        .shape(&shape);
+    Ok(header.writer(file).write_header_only()?.write_all(bytes)?)
+}
+
+/// The crate itself writes only to a path, or to a copy in memory.
+fn write_safetensors(file: &mut impl Write, tensors: &[Named], strategy: &str) -> Result<()> {
+    // Wider types come first, so that every tensor is aligned.
+    let mut tensors: Vec<_> = tensors.iter().collect();
+    tensors.sort_by_key(|tensor| std::cmp::Reverse(tensor.dtype.size()));
+    let mut end = 0;
+    let infos = tensors.iter().map(|&&Named { name, dtype, shape, bytes }| {
+        let dtype = match dtype {
+            DType::F32 => Dtype::F32,
+            DType::F16 => Dtype::F16,
+            DType::BF16 => Dtype::BF16,
+        };
+        end += bytes.len();
+        (
+            name.into(),
+            TensorInfo { dtype, shape: shape.into(), data_offsets: (end - bytes.len(), end) },
+        )
+    });
+    let metadata = [(STRATEGY_KEY.into(), strategy.into())].into();
+    let mut header = serde_json::to_vec(&Metadata::new(Some(metadata), infos.collect())?)?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+    file.write_all(&(header.len() as u64).to_le_bytes())?;
+    file.write_all(&header)?;
+    Ok(tensors.iter().try_for_each(|tensor| file.write_all(tensor.bytes))?)
+}
+
+/// Whether a file, whatever its name, holds several tensors and is not a result of ours.
+fn is_checkpoint(path: &Path) -> bool {
+    let Ok(file) = map(path) else { return false };
+    if file.starts_with(b"PK") {
+        return zip::ZipArchive::new(Cursor::new(file)).is_ok_and(|archive| archive.len() > 1);
+    }
+    // Only the names are read, so that types which the crate does not know are safe too.
+    let header = file.split_first_chunk().and_then(|(len, rest)| {
+        serde_json::from_slice(rest.get(..usize::try_from(u64::from_le_bytes(*len)).ok()?)?).ok()
+    });
+    let mut entries: BTreeMap<String, serde_json::Value> = header.unwrap_or_default();
+    let metadata = entries.remove("__metadata__").unwrap_or_default();
+    let is_result = metadata.as_object().is_some_and(|keys| keys.keys().eq([STRATEGY_KEY]))
+        && entries.contains_key("output")
+        && entries.keys().all(|name| RESULT_NAMES.contains(&name.as_str()));
+    entries.len() > 1 && !is_result
 }
