@@ -66,12 +66,38 @@ fn wide_inputs_give_right_statistics_with_padding_and_with_a_given_mean() {
 }
 
 #[test]
+fn wide_inputs_whose_squares_overflow_f32_are_right() {
+    let folder = Folder::new();
+    folder.doubles("wide.npy", "4, 1", &[0.0, 1e19, 2e19, 7e19]);
+    folder.doubles("dy.npy", "4, 1", &[1e19, 0.0, 1e19, 1e19]);
+    folder.doubles("one.npy", "1", &[1.0]);
+    folder.succeed(&format!("run batch --training --input wide.npy --grad-output dy.npy --mean one.npy --var one.npy {RUN} cpu"));
+    folder.assert_holds("output", &[-0.928_477, -0.557_086, -0.185_695, 1.671_258]);
+    folder.assert_holds("grad_input", &[0.140_872, -0.249_728, 0.102_453, 0.006_403]);
+    folder.assert_holds("running_mean", &[2.5e18]);
+    folder.assert_holds("running_var", &[9.666_667e37]);
+}
+
+#[test]
+fn a_wide_mean_is_not_rounded_for_a_16_bit_input() {
+    let folder = Folder::new();
+    folder.npy("half.npy", "<f2", false, "1, 1", &gpunorm::f16::from_f32(1000.0).to_le_bytes());
+    folder.doubles("mean.npy", "1", &[1000.00002]);
+    folder.doubles("var.npy", "1", &[4e-10]);
+    folder
+        .succeed("run batch --input half.npy --mean mean.npy --var var.npy --eps 0 --output y.npy");
+    assert!(folder.read("y.npy").ends_with(&gpunorm::f16::NEG_ONE.to_le_bytes()));
+}
+
+#[test]
 fn values_past_f32_and_lost_running_statistics_are_refused() {
     let folder = Folder::new();
     folder.doubles("huge.npy", "1, 2", &[1e39, 2e39]);
+    folder.doubles("tiny.npy", "2", &[1.0, 9e-46]);
     folder.doubles("ones.npy", "2", &[1.0, 1.0]);
     for (words, cause) in [
         ("rms --input huge.npy", "--input holds 1e39, which is past the range"),
+        ("batch --input x.npy --mean ones.npy --var tiny.npy --eps 0", "--var holds 9e-46"),
         ("instance --input x.npy --scale huge.npy", "--scale holds 1e39"),
         ("batch --training --input x.npy --mean ones.npy --var ones.npy", "running statistics"),
     ] {
@@ -93,6 +119,17 @@ fn no_checkpoint_is_replaced_even_if_the_run_does_not_read_it() {
                 .contains("would be lost")
         );
         assert_eq!(folder.read("shard.safetensors"), contents);
+    }
+    folder.write("last.safetensors", &checkpoint(&["head"]));
+    folder.write("model.safetensors.index.json", br#"{"weight_map":{"head":"last.safetensors"}}"#);
+    folder.write("two.npy", &folder.read("x.npy").repeat(2));
+    folder.npy("dictionary.npy", "|O", false, "", b"pickle");
+    for name in ["last.safetensors", "two.npy", "dictionary.npy"] {
+        assert!(
+            folder
+                .refuse(&format!("run instance --input x.npy --output {name}"))
+                .contains("would be lost")
+        );
     }
 }
 

@@ -41,13 +41,27 @@ fn pick<'a>(name: Option<&str>, mut names: Vec<&'a str>) -> Result<&'a str> {
     bail!("{fault}; the file has {}, such as {:?}", names.len(), &names[..names.len().min(5)])
 }
 
+/// Says which shard of a checkpoint holds each tensor.
+#[derive(serde::Deserialize)]
+pub(super) struct Index {
+    pub weight_map: BTreeMap<String, String>,
+}
+
+impl Index {
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = map_input(path)?;
+        let text = file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&file);
+        serde_json::from_slice(text).context("not a valid index")
+    }
+}
+
 impl Tensor {
     /// Opens `FILE.npy` or `FILE:NAME`, which `option` gave.
     pub fn open(option: &str, argument: &str) -> Result<Self> {
         let (path, name) = split_name(argument);
         let is = |extension| has_extension(path, extension);
         let tensor = match Path::new(path) {
-            path if is(".npy") => map(path).and_then(|file| Self::npy(Box::new(file))),
+            path if is(".npy") => map_input(path).and_then(|file| Self::npy(Box::new(file))),
             path if is(".npz") => Self::npz(path, name),
             path if is(".safetensors") => Self::safetensors(path, name),
             path if is(".safetensors.index.json") => Self::sharded(path, name),
@@ -56,7 +70,7 @@ impl Tensor {
         tensor.with_context(|| format!("{option} {argument}"))
     }
 
-    fn npy(file: Box<dyn Deref<Target = [u8]>>) -> Result<Self> {
+    pub(super) fn npy(file: Box<dyn Deref<Target = [u8]>>) -> Result<Self> {
         let mut rest = &file[..];
         let header = npyz::NpyHeader::from_reader(&mut rest).context("not a valid .npy file")?;
         let npyz::DType::Plain(scalar) = header.dtype() else {
@@ -95,12 +109,11 @@ impl Tensor {
 
     fn npz(path: &Path, name: Option<&str>) -> Result<Self> {
         let mut archive =
-            zip::ZipArchive::new(Cursor::new(map(path)?)).context("not a valid .npz file")?;
+            zip::ZipArchive::new(Cursor::new(map_input(path)?)).context("not a valid .npz file")?;
         let entries: Vec<String> =
             archive.file_names().filter_map(|name| Some(name.ok()?.into_owned())).collect();
         let names = entries.iter().filter_map(|entry| entry.strip_suffix(".npy"));
-        let name =
-            pick(name.map(|name| name.strip_suffix(".npy").unwrap_or(name)), names.collect())?;
+        let name = pick(name, names.collect())?;
         let entry = archive.by_name(&format!("{name}.npy")).context("not a valid .npz file")?;
         let (size, mut bytes) = (entry.size(), Vec::new());
         bytes.try_reserve_exact(size.try_into()?).context("it does not fit in memory")?;
@@ -113,13 +126,7 @@ impl Tensor {
     }
 
     fn sharded(path: &Path, name: Option<&str>) -> Result<Self> {
-        #[derive(serde::Deserialize)]
-        struct Index {
-            weight_map: BTreeMap<String, String>,
-        }
-        let file = map(path)?;
-        let text = file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&file);
-        let Index { weight_map } = serde_json::from_slice(text).context("not a valid index")?;
+        let Index { weight_map } = Index::open(path)?;
         let name = pick(name, weight_map.keys().map(String::as_str).collect())?;
         let shard = &weight_map[name];
         // Not beside a link's target: in a model cache, the index and its shards are all links.
@@ -128,7 +135,7 @@ impl Tensor {
     }
 
     fn safetensors(path: &Path, name: Option<&str>) -> Result<Self> {
-        let file = map(path)?;
+        let file = map_input(path)?;
         let (header_len, header) = safetensors::SafeTensors::read_metadata(&file)
             .context("not a valid .safetensors file")?;
         let names = header.offset_keys();
@@ -168,7 +175,11 @@ pub(super) fn map(path: &Path) -> Result<Mmap> {
     let file = std::fs::File::open(path)?;
     // SAFETY: the map is only read, and outputs are written by renaming, never into a mapped file.
     // Like every reader of checkpoints, this trusts other programs not to change one in use.
-    let file = unsafe { Mmap::map(&file) }?;
+    Ok(unsafe { Mmap::map(&file) }?)
+}
+
+fn map_input(path: &Path) -> Result<Mmap> {
+    let file = map(path)?;
     ensure!(
         !file.starts_with(b"version https://git-lfs"),
         "it is a Git LFS pointer; run `git lfs pull` to fetch the data"

@@ -1,5 +1,6 @@
 //! Writes results so that a failure or an interrupt leaves any existing file as it was.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::io::{Cursor, Write};
 use std::path::{Path, PathBuf};
@@ -11,8 +12,11 @@ use npyz::WriterBuilder;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::has_extension;
-use super::read::map;
+use super::read::{Index, map};
+use super::{Tensor, has_extension};
+use crate::case::{from_bytes, to_bytes};
+
+const NPY_MAGIC: &[u8] = b"\x93NUMPY";
 
 /// The metadata key that says what ran.
 const STRATEGY_KEY: &str = "strategy";
@@ -34,12 +38,19 @@ pub struct Named<'a> {
     name: &'static str,
     dtype: DType,
     shape: &'a [usize],
-    bytes: &'a [u8],
+    bytes: Cow<'a, [u8]>,
 }
 
 impl<'a> Named<'a> {
     pub fn new<T: Element>(name: &'static str, shape: &'a [usize], values: &'a [T]) -> Self {
-        Self { name, dtype: T::DTYPE, shape, bytes: bytemuck::cast_slice(values) }
+        Self { name, dtype: T::DTYPE, shape, bytes: bytemuck::cast_slice(values).into() }
+    }
+
+    pub fn in_type(self, dtype: DType) -> Self {
+        if dtype == self.dtype {
+            return self;
+        }
+        Self { dtype, bytes: to_bytes(dtype, &from_bytes(self.dtype, &self.bytes)).into(), ..self }
     }
 }
 
@@ -67,10 +78,14 @@ impl Output {
             ensure!(existing.is_file(), "it exists and is not a regular file");
             ensure!(!existing.permissions().readonly(), "it exists and is read-only");
             ensure!(
-                !is_checkpoint(&path),
+                !is_checkpoint(&path)?,
                 "it is not an earlier result, and its other tensors would be lost"
             );
         }
+        ensure!(
+            !path.exists() || !is_shard(&std::path::absolute(name)?),
+            "it is a shard of a checkpoint, whose tensor would be lost"
+        );
         ensure!(path.parent().is_some_and(Path::is_dir), "its folder does not exist");
         AtomicWriteFile::open(&path)?.discard()?;
         Ok(Self { path, is_npy })
@@ -94,7 +109,7 @@ impl Output {
     }
 }
 
-fn write_npy(file: &mut impl Write, &Named { dtype, shape, bytes, .. }: &Named) -> Result<()> {
+fn write_npy(file: &mut impl Write, &Named { dtype, shape, ref bytes, .. }: &Named) -> Result<()> {
     let descr = match dtype {
         DType::F32 => "<f4",
         DType::F16 => "<f2",
@@ -113,7 +128,7 @@ fn write_safetensors(file: &mut impl Write, tensors: &[Named], strategy: &str) -
     let mut tensors: Vec<_> = tensors.iter().collect();
     tensors.sort_by_key(|tensor| std::cmp::Reverse(tensor.dtype.size()));
     let mut end = 0;
-    let infos = tensors.iter().map(|&&Named { name, dtype, shape, bytes }| {
+    let infos = tensors.iter().map(|&&Named { name, dtype, shape, ref bytes }| {
         let dtype = match dtype {
             DType::F32 => Dtype::F32,
             DType::F16 => Dtype::F16,
@@ -130,14 +145,21 @@ fn write_safetensors(file: &mut impl Write, tensors: &[Named], strategy: &str) -
     header.resize(header.len().next_multiple_of(8), b' ');
     file.write_all(&(header.len() as u64).to_le_bytes())?;
     file.write_all(&header)?;
-    Ok(tensors.iter().try_for_each(|tensor| file.write_all(tensor.bytes))?)
+    Ok(tensors.iter().try_for_each(|tensor| file.write_all(&tensor.bytes))?)
 }
 
 /// Whether a file, whatever its name, holds several tensors and is not a result of ours.
-fn is_checkpoint(path: &Path) -> bool {
-    let Ok(file) = map(path) else { return false };
+fn is_checkpoint(path: &Path) -> Result<bool> {
+    let file = map(path)?;
     if file.starts_with(b"PK") {
-        return zip::ZipArchive::new(Cursor::new(file)).is_ok_and(|archive| archive.len() > 1);
+        return Ok(zip::ZipArchive::new(Cursor::new(file)).is_ok_and(|archive| archive.len() > 1));
+    }
+    if file.starts_with(NPY_MAGIC) {
+        // NumPy saves a dictionary as a pickled object, and can append one array to another.
+        let is_pickle = file[..file.len().min(128)].windows(4).any(|text| text == b"'|O'");
+        return Ok(is_pickle
+            || Tensor::npy(Box::new(file))
+                .is_ok_and(|first| first.file[first.bytes.end..].starts_with(NPY_MAGIC)));
     }
     // Only the names are read, so that types which the crate does not know are safe too.
     let header = file.split_first_chunk().and_then(|(len, rest)| {
@@ -148,5 +170,18 @@ fn is_checkpoint(path: &Path) -> bool {
     let is_result = metadata.as_object().is_some_and(|keys| keys.keys().eq([STRATEGY_KEY]))
         && entries.contains_key("output")
         && entries.keys().all(|name| RESULT_NAMES.contains(&name.as_str()));
-    entries.len() > 1 && !is_result
+    Ok(entries.len() > 1 && !is_result)
+}
+
+/// Whether an index beside the file lists it. A checkpoint's last shard often has a single tensor.
+fn is_shard(path: &Path) -> bool {
+    let beside =
+        path.parent().and_then(|folder| folder.read_dir().ok()).into_iter().flatten().flatten();
+    let indexes = beside.filter(|file| {
+        has_extension(&file.file_name().to_string_lossy(), ".safetensors.index.json")
+    });
+    let mut shards = indexes
+        .filter_map(|file| Index::open(&file.path()).ok())
+        .flat_map(|index| index.weight_map.into_values());
+    shards.any(|shard| path.file_name() == Some(shard.as_ref()))
 }

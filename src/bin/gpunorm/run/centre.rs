@@ -1,9 +1,10 @@
 //! Rounds an `f64` or integer input to `f32` without losing its spread.
 //!
 //! Timestamps that differ by seconds are all one `f32`. But a layer that subtracts a mean gives the
-//! same result if each set is first moved by any number, so that is done before rounding.
+//! same result if each set is first moved by any number, so that is done before rounding. Where
+//! the squares would overflow, epsilon is nothing beside them, and the set can be shrunk as well.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use gpunorm::Layout;
 
 use crate::case::Kind;
@@ -64,17 +65,44 @@ impl Sets {
     }
 }
 
-/// What was subtracted from one set: one of its values, and then the mean's distance from that.
+/// A variance whose sum over any set fits `f32`, and the largest epsilon that is lost beside it.
+const SHRUNK_VARIANCE: f64 = 1e24;
+const NEGLIGIBLE_EPS: f32 = 1e15;
+
+/// What was subtracted from one set, as one of its values and the mean's distance from that, and what
+/// it was then divided by.
 #[derive(Clone, Copy, Default)]
 pub struct Centre {
     anchor: Number,
     offset: f64,
+    pub divisor: f64,
     pub count: usize,
 }
 
 impl Centre {
     pub fn value(self) -> f64 {
         self.anchor.value() + self.offset
+    }
+
+    fn distance(self, number: Number) -> f64 {
+        number.minus(self.anchor) - self.offset
+    }
+}
+
+/// An input in `f32`, and how each set got there.
+pub struct Centred {
+    pub values: Vec<f32>,
+    pub centres: Vec<Centre>,
+    sets: Sets,
+}
+
+impl Centred {
+    /// Turns the gradient of `values` into that of the input.
+    pub fn restore_gradient(&self, gradient: &mut [f32]) {
+        for (index, gradient) in gradient.iter_mut().enumerate() {
+            let divisor = self.sets.of(index).map_or(1.0, |set| self.centres[set].divisor);
+            *gradient = (f64::from(*gradient) / divisor) as f32;
+        }
     }
 }
 
@@ -86,8 +114,8 @@ pub enum Around<'a> {
     GivenMean(&'a Tensor),
 }
 
-/// The input less the centre of each set, and those centres. Padding becomes 0.
-pub fn centred(input: &Tensor, sets: &Sets, around: Around) -> Result<(Vec<f32>, Vec<Centre>)> {
+/// Padding becomes 0.
+pub fn centred(input: &Tensor, sets: Sets, around: Around, eps: f32) -> Result<Centred> {
     let mut centres = vec![Centre::default(); sets.count];
     let is_finite = |number: &Number| number.value().is_finite();
     for (index, number) in input.numbers().enumerate() {
@@ -103,9 +131,24 @@ pub fn centred(input: &Tensor, sets: &Sets, around: Around) -> Result<(Vec<f32>,
     if let Around::GivenMean(mean) = around {
         centres.iter_mut().zip(mean.numbers()).for_each(|(centre, mean)| centre.anchor = mean);
     }
-    let moved = |(index, number): (usize, Number)| {
+    let mut squares = vec![0.0; sets.count];
+    let may_overflow = !matches!(around, Around::GivenMean(_));
+    for (index, number) in input.numbers().enumerate().take_while(|_| may_overflow) {
+        if let Some(set) = sets.of(index).filter(|_| is_finite(&number)) {
+            squares[set] += centres[set].distance(number).powi(2);
+        }
+    }
+    for (centre, squares) in centres.iter_mut().zip(squares) {
+        let ratio = squares / centre.count.max(1) as f64 / SHRUNK_VARIANCE;
+        centre.divisor = if squares > 1e36 { ratio.sqrt() } else { 1.0 };
+        ensure!(
+            centre.divisor == 1.0 || eps <= NEGLIGIBLE_EPS,
+            "--eps is too large for an input whose squares are near the end of f32's range"
+        );
+    }
+    let moved = |(index, number)| {
         sets.of(index)
-            .map_or(0.0, |set| (number.minus(centres[set].anchor) - centres[set].offset) as f32)
+            .map_or(0.0, |set| (centres[set].distance(number) / centres[set].divisor) as f32)
     };
-    Ok((input.numbers().enumerate().map(moved).collect(), centres))
+    Ok(Centred { values: input.numbers().enumerate().map(moved).collect(), centres, sets })
 }

@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 use gpunorm::{DType, Layer, Layout, Param, TensorDesc};
 
 use super::Args;
-use super::centre::{Around, Centre, Sets, centred};
+use super::centre::{Around, Centred, Sets, centred};
 use crate::case::{Kind, Shapes};
 use crate::files::{Stored, Tensor};
 use crate::options::blame;
@@ -23,8 +23,8 @@ pub struct Job {
     pub tensor: TensorDesc,
     pub shapes: Shapes,
     pub input: Tensor,
-    /// For an input that is wider than `f32`: its values less the centre of each set, and the centres.
-    pub centred: Option<(Vec<f32>, Vec<Centre>)>,
+    /// The input as it is computed, if it or the given mean is wider than `f32`.
+    pub centred: Option<Centred>,
     pub residual: Option<Tensor>,
     pub grad_output: Option<Tensor>,
     /// The scale and the bias, where they are arrays.
@@ -68,9 +68,12 @@ impl Job {
             .filter(|_| kind == Kind::Batch)
             .map(|mean| Tensor::open("--mean", mean))
             .transpose()?;
+        if let (Kind::Batch, Some(var)) = (kind, &args.var) {
+            check_variance(&Tensor::open("--var", var)?, options.eps)?;
+        }
         let is_wide =
             input.stored.is_wide() || given_mean.as_ref().is_some_and(|mean| mean.stored.is_wide());
-        let moves = is_wide && tensor.dtype() == DType::F32 && !input.shape.contains(&0);
+        let moves = is_wide && !input.shape.contains(&0);
         // The input is then moved by the mean, which leaves none to subtract.
         let mean = if moves { 0.0.into() } else { mean };
         let mut layer = kind.layer(mean, var).eps(options.eps).activation(options.activation());
@@ -125,7 +128,12 @@ impl Job {
             (None, _) => Around::OwnMean,
         };
         let sets = || Sets::new(kind, options.layout(), &input.shape, lengths);
-        let centred = moves.then(|| centred(&input, &sets(), around)).transpose()?;
+        let centred = moves.then(|| centred(&input, sets(), around, options.eps)).transpose()?;
+        let tensor = if moves {
+            TensorDesc::new(DType::F32, options.layout(), &input.shape)
+        } else {
+            tensor
+        };
         Ok(Self {
             kind,
             layer,
@@ -179,6 +187,15 @@ fn read_param(
     );
     file.check_range(option)?;
     Ok(Array { values: file.elements::<f32>().into_owned(), shape: file.shape.clone() })
+}
+
+/// A subnormal `f32` keeps too few of a variance's digits.
+fn check_variance(var: &Tensor, eps: f32) -> Result<()> {
+    let is_lost = |var: &f64| *var > 0.0 && var + f64::from(eps) < f32::MIN_POSITIVE.into();
+    match var.numbers().map(|var| var.value()).find(is_lost) {
+        Some(var) => bail!("--var holds {var:e}, which with --eps is below the range of f32"),
+        None => Ok(()),
+    }
 }
 
 fn read_lengths(file: &Tensor) -> Result<Vec<u32>> {

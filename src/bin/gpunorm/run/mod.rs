@@ -4,8 +4,9 @@ mod centre;
 mod job;
 
 use anyhow::{Context, Result, ensure};
-use gpunorm::{DType, Element, Gradients, Moments, Pass, Slices, bf16, f16};
+use gpunorm::{DType, Element, Gradients, Moments, Pass, Running, Slices, bf16, f16};
 
+use self::centre::Centred;
 use self::job::{Array, Job};
 use crate::case::Kind;
 use crate::device::DeviceOptions;
@@ -54,7 +55,7 @@ pub fn run(args: &Args) -> Result<()> {
     let output = Output::prepare(&args.output)?;
     if output.is_npy {
         ensure!(
-            job.tensor.dtype() != DType::BF16,
+            job.input.stored.dtype() != DType::BF16,
             "--output: .npy cannot hold bf16; use .safetensors"
         );
         ensure!(
@@ -85,7 +86,9 @@ impl Job {
         next: impl Fn(&'static str),
     ) -> Result<()> {
         let (input, centres) = match &self.centred {
-            Some((values, centres)) => (bytemuck::cast_slice(values).into(), &centres[..]),
+            Some(Centred { values, centres, .. }) => {
+                (bytemuck::cast_slice(values).into(), &centres[..])
+            }
             None => (self.input.elements::<T>(), &[][..]),
         };
         let [residual, grad_output] = [&self.residual, &self.grad_output]
@@ -148,15 +151,23 @@ impl Job {
         }
 
         next("writing");
-        let centre = |set: usize| centres.get(set).map_or(0.0, |centre| centre.value());
-        if let Some([mean, _]) = &mut self.running {
-            let weight = f64::from(args.layer.running().weight);
-            for (mean, centre) in
-                mean.values.iter_mut().zip(centres).filter(|(_, centre)| centre.count > 1)
-            {
-                *mean = (f64::from(*mean) + weight * centre.value()) as f32;
+        if let (Some(centred), Some(gradient)) = (&self.centred, &mut grad_input) {
+            centred.restore_gradient(bytemuck::cast_slice_mut(gradient));
+        }
+        if let Some([mean, var]) = &mut self.running {
+            let Running { weight, unbiased } = args.layer.running();
+            for (set, centre) in centres.iter().enumerate().filter(|(_, centre)| centre.count > 1) {
+                let add = |old: &mut f32, rest: f64| {
+                    *old = (f64::from(*old) + f64::from(weight) * rest) as f32
+                };
+                let seen =
+                    f64::from(moments[set].m2) / (centre.count - usize::from(unbiased)) as f64;
+                add(&mut mean.values[set], centre.value());
+                add(&mut var.values[set], seen * (centre.divisor.powi(2) - 1.0));
             }
         }
+        let centre = |set: usize| centres.get(set).map_or(0.0, |centre| centre.value());
+        let divisor = |set: usize| centres.get(set).map_or(1.0, |centre| centre.divisor);
         let statistic = |of: &dyn Fn(usize, Moments) -> f64| {
             let values =
                 moments.iter().enumerate().map(|(set, &moments)| of(set, moments) as f32).collect();
@@ -171,14 +182,17 @@ impl Job {
         ];
         let arrays = [
             ("mean", statistic(&|set, moments| moments.mean() + centre(set))),
-            ("var", statistic(&|_, moments| moments.variance())),
+            ("var", statistic(&|set, moments| moments.variance() * divisor(set).powi(2))),
             ("running_mean", running_mean),
             ("running_var", running_var),
             ("grad_scale", grad_scale),
             ("grad_bias", grad_bias),
         ];
         let tensors = tensors.iter().filter_map(|(name, values)| {
-            Some(Named::new(name, self.tensor.shape(), values.as_ref()?))
+            Some(
+                Named::new(name, self.tensor.shape(), values.as_ref()?)
+                    .in_type(self.input.stored.dtype()),
+            )
         });
         let arrays = arrays.iter().filter_map(|(name, array)| {
             array.as_ref().map(|array| Named::new(name, &array.shape, &array.values))
