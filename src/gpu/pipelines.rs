@@ -5,7 +5,8 @@ use std::sync::{Mutex, PoisonError};
 
 use crate::plan::Variant;
 
-/// Sizes are uniforms, so an app meets a few dozen variants. This only guards against the rest.
+/// Sizes are uniforms, so an app meets dozens of variants, or hundreds if every shape differs.
+/// This only guards against the rest.
 const CAPACITY: usize = 512;
 
 #[derive(Clone, Debug)]

@@ -304,3 +304,23 @@ fn f16_results_round_to_nearest_even_where_packing_truncates() {
     assert_eq!(gpu.pipeline_count(), 1);
     assert!(output.iter().zip(&values).all(|(&output, &value)| output == f16::from_f32(value)));
 }
+
+#[test]
+fn the_manual_has_the_longest_fused_set_of_each_class() {
+    let longest = |tuning| {
+        let target = Target { tuning, ..Target::default() };
+        let plan = |len| {
+            Plan::new(
+                &Layer::instance(),
+                &TensorDesc::nchw(DType::F32, [1, 512, len]),
+                Pass::Forward,
+                &target,
+            )
+        };
+        (1..=128)
+            .map(|steps| steps * 512)
+            .rfind(|&len| plan(len).unwrap().strategy() == Strategy::Fused)
+    };
+    let classes = [Tuning::DISCRETE, Tuning::INTEGRATED, Tuning::MOBILE, Tuning::SOFTWARE];
+    assert_eq!(classes.map(longest), [32_768, 12_288, 6144, 1024].map(Some));
+}

@@ -1,7 +1,7 @@
 //! What plans move and dispatch on real workloads, counted without a device.
 
 use gpunorm::{
-    DType, Gradients, Layer, Layout, Param, Pass, Plan, Strategy, Target, TensorDesc, Tuning, wgpu,
+    DType, Gradients, Layer, Layout, Param, Pass, Plan, Strategy, Target, TensorDesc, wgpu,
 };
 
 use crate::case::Kind;
@@ -97,24 +97,6 @@ fn unwanted_gradients_cost_nothing() {
     assert_eq!(cost(Gradients::default()), (0, 0));
     assert_eq!(cost(Gradients::INPUT), (1, 3));
     assert_eq!(cost(Gradients { scale: true, ..Gradients::default() }), (2, 2));
-}
-
-#[test]
-fn smaller_gpus_hold_less() {
-    let tensor = TensorDesc::nchw(DType::F32, [1, 512, 8192]);
-    let longer = TensorDesc::nchw(DType::F32, [1, 512, 31999]);
-    let fuses = |tuning| {
-        let mut target = Target::default();
-        target.tuning = tuning;
-        [&tensor, &longer].map(|tensor| {
-            Plan::new(&Layer::instance(), tensor, Pass::Forward, &target).unwrap().strategy()
-                == Strategy::Fused
-        })
-    };
-    assert_eq!(
-        [Tuning::DISCRETE, Tuning::INTEGRATED, Tuning::MOBILE].map(fuses),
-        [[true, true], [true, false], [false, false]]
-    );
 }
 
 /// The limits in the manual, with WebGPU's default of 128 MiB for a binding.
