@@ -148,17 +148,3 @@ fn wait_until_done(mut poll: impl FnMut() -> Result<wgpu::PollStatus, wgpu::Poll
         }
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use wgpu::{PollError, PollStatus};
-
-    /// Software OpenGL works as it is given commands, so no real wait can be made to last.
-    #[test]
-    fn a_wait_that_times_out_goes_on() {
-        let mut answers =
-            vec![Ok(PollStatus::QueueEmpty), Err(PollError::Timeout), Err(PollError::Timeout)];
-        assert!(super::wait_until_done(|| answers.pop().unwrap()) && answers.is_empty());
-        assert!(!super::wait_until_done(|| Err(PollError::WrongSubmissionIndex(2, 1))));
-    }
-}

@@ -99,9 +99,7 @@ impl Builder {
             let base = location.origin.wrapping_add(frame.first).wrapping_sub(sizes.lead);
             (Spread::Dense, Addressing { base: base / shape.lanes, terms: Vec::new() })
         };
-        if self.stage != Stage::Copy || matches!(location.array, Array::Operand(_)) {
-            self.bytes_moved += self.tiling.elements_moved() * location.format.size();
-        }
+        self.bytes_moved += self.tiling.elements_moved() * location.format.size();
         self.flag(Flag::Narrows, written && location.format.size() < 4);
         self.add(role, Some(location), spread, addressing, shape.lanes, written);
     }

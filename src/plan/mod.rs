@@ -13,6 +13,7 @@ mod memory;
 mod operands;
 mod schedule;
 mod target;
+mod tensors;
 #[cfg(test)]
 mod tests;
 mod tiling;

@@ -9,10 +9,10 @@ use super::memory::{Array, Constants, Location, Scratch, VECTOR_BYTES};
 use super::operands::{Operands, copy, update_running};
 use super::tiling::{Partials, Tiler, Tiling};
 use super::totals::{Merge, Share, Totals};
-use super::{Strategy, Target};
+use super::{Strategy, Target, tensors};
+use crate::Operand;
 use crate::geometry::{Cut, Scope, Spanned};
 use crate::problem::{Access, Problem};
-use crate::{Activation, Operand};
 
 /// Why a schedule is not possible.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,7 +24,6 @@ pub(super) enum Misfit {
 }
 
 type Fits<T = ()> = Result<T, Misfit>;
-type Tensors = Vec<(Role, Operand)>;
 
 pub(super) struct Schedule<'a> {
     problem: &'a Problem,
@@ -41,7 +40,6 @@ pub(super) struct Schedule<'a> {
 }
 
 /// The records of the sets that are being worked on, each array indexed by a set's number.
-#[derive(Default)]
 struct Records {
     statistics: Option<Location>,
     sums: Option<Location>,
@@ -127,38 +125,16 @@ impl<'a> Schedule<'a> {
             fused.is_none_or(|(_, tiling)| leaves_edges(&tiling)) && self.reduces_sets();
         let backward = problem.is_backward();
         let needs_statistics = problem.running().is_some() || (stores_sets && !backward);
-        let arrays = [
-            (Operand::Statistics, needs_statistics),
-            (Operand::GradientSums, stores_sets && backward),
-        ];
-        let (mut copies_out, mut homes) = (Vec::new(), [None, None]);
-        for ((operand, is_needed), home) in arrays.into_iter().zip(&mut homes) {
-            let given =
-                problem.uses(operand).then(|| Location::of(problem, operand, sets.clone(), target));
-            if given.is_none() && !is_needed {
-                continue;
-            }
-            if pieces.len() == 1 && sets.len() > self.piece_bytes / VECTOR_BYTES {
-                return Err(Misfit::Size);
-            }
-            if given.is_some() && !self.is_staged {
-                *home = given;
-                continue;
-            }
-            let own = self.scratch.push(Format::Record, sets.len());
-            match given.map(|given| (given.skip(sets.start), problem.need(operand).access)) {
-                Some((given, Access::Read)) => {
-                    self.push(copy(Some(given), own.clone(), sets.len(), target))?
-                }
-                Some((given, _)) => {
-                    copies_out.push(copy(Some(own.clone()), given, sets.len(), target))
-                }
-                None => {}
-            }
-            *home = Some(own.skip(sets.start.wrapping_neg()));
-        }
-        let [statistics, sums] = homes;
-        let records = Records { statistics, sums };
+        let (needs_sums, mut copies_out) = (stores_sets && backward, Vec::new());
+        let records = Records {
+            statistics: self.place_records(
+                Operand::Statistics,
+                needs_statistics,
+                &sets,
+                &mut copies_out,
+            )?,
+            sums: self.place_records(Operand::GradientSums, needs_sums, &sets, &mut copies_out)?,
+        };
 
         match fused {
             Some((stage, tiling)) => self.fuse(pieces.start, stage, tiling, &records)?,
@@ -170,43 +146,41 @@ impl<'a> Schedule<'a> {
         copies_out.into_iter().chain(update).try_for_each(|dispatch| self.push(dispatch))
     }
 
-    /// The tensors that a reduction reads.
-    fn reduced_tensors(&self) -> Tensors {
-        let layer = &self.problem.layer;
-        let mut tensors = vec![(Role::Input, Operand::Input)];
-        if self.problem.is_backward() {
-            tensors.push((Role::GradOutput, Operand::GradOutput));
-            if layer.residual && layer.activation != Activation::Identity {
-                tensors.push((Role::Residual, Operand::Residual));
+    /// Finds a place for the sets' records, if the caller gives them or the pass needs them. A copy
+    /// that must follow the work goes into `copies_out`.
+    fn place_records(
+        &mut self,
+        operand: Operand,
+        is_needed: bool,
+        sets: &Range<usize>,
+        copies_out: &mut Vec<Dispatch>,
+    ) -> Fits<Option<Location>> {
+        let Self { problem, target, .. } = *self;
+        let given =
+            problem.uses(operand).then(|| Location::of(problem, operand, sets.clone(), target));
+        if given.is_none() && !is_needed {
+            return Ok(None);
+        }
+        if self.cut.cluster_len() == 1 && sets.len() > self.piece_bytes / VECTOR_BYTES {
+            return Err(Misfit::Size);
+        }
+        if given.is_some() && !self.is_staged {
+            return Ok(given);
+        }
+        let own = self.scratch.push(Format::Record, sets.len());
+        match given.map(|given| (given.skip(sets.start), problem.need(operand).access)) {
+            Some((given, Access::Read)) => {
+                self.push(copy(Some(given), own.clone(), sets.len(), target))?
             }
+            Some((given, _)) => copies_out.push(copy(Some(own.clone()), given, sets.len(), target)),
+            None => {}
         }
-        tensors
-    }
-
-    fn results(&self) -> impl Iterator<Item = (Role, Operand)> + use<'a> {
-        // The input's gradient comes last, because it may overwrite the output's.
-        let all = [
-            (Role::GradResidual, Operand::GradResidual),
-            (Role::GradInput, Operand::GradInput),
-            (Role::Output, Operand::Output),
-        ];
-        let problem = self.problem;
-        all.into_iter().filter(move |&(_, operand)| problem.uses(operand))
-    }
-
-    /// The tensors that the elementwise stage reads and writes.
-    fn all_tensors(&self) -> Tensors {
-        let mut tensors = self.reduced_tensors();
-        if !self.problem.is_backward() && self.problem.layer.residual {
-            tensors.push((Role::Residual, Operand::Residual));
-        }
-        tensors.extend(self.results());
-        tensors
+        Ok(Some(own.skip(sets.start.wrapping_neg())))
     }
 
     /// Whether a dispatch can bind all tensors, and the scratch.
     fn binds_all_tensors(&self) -> bool {
-        self.all_tensors().len() < self.target.storage_buffers()
+        tensors::all(self.problem).len() < self.target.storage_buffers()
     }
 
     fn begin(
@@ -239,8 +213,9 @@ impl<'a> Schedule<'a> {
     }
 
     fn fused_tiling(&self, piece: usize) -> Option<(Stage, Tiling)> {
-        let possible =
-            self.reduces_sets() && self.results().next().is_some() && self.binds_all_tensors();
+        let possible = self.reduces_sets()
+            && tensors::results(self.problem).next().is_some()
+            && self.binds_all_tensors();
         if !possible || self.target.strategy == Strategy::Split {
             return None;
         }
@@ -253,7 +228,7 @@ impl<'a> Schedule<'a> {
     }
 
     fn fuse(&mut self, piece: usize, stage: Stage, tiling: Tiling, records: &Records) -> Fits {
-        let (tensors, sums_parameters) = (self.all_tensors(), tiling.partials.len() > 0);
+        let (tensors, sums_parameters) = (tensors::all(self.problem), tiling.partials.len() > 0);
         if self.problem.sums_parameters() && !sums_parameters {
             // First, because the fused kernel may overwrite the gradient that this reads.
             self.reduce(piece, None, true, records)?;
@@ -325,8 +300,13 @@ impl<'a> Schedule<'a> {
         records: &Records,
     ) -> Fits {
         let (piece, tiling) = (self.cut.piece(index), self.tiler(index).reduction(parameters));
-        let builder =
-            self.begin(Stage::ComputeMeanVar, tiling, index, &self.reduced_tensors(), records);
+        let builder = self.begin(
+            Stage::ComputeMeanVar,
+            tiling,
+            index,
+            &tensors::reduced(self.problem),
+            records,
+        );
         let mut merges =
             if parameters { self.parameter_merges(index, tiling.partials) } else { Vec::new() };
         if let Some((totals, first_set)) = sets {
@@ -406,18 +386,18 @@ impl<'a> Schedule<'a> {
     /// Stage 3.
     fn normalize(&mut self, piece: usize, records: &Records) -> Fits {
         let (tiler, target) = (self.tiler(piece), self.target);
-        if self.results().next().is_none() {
+        if tensors::results(self.problem).next().is_none() {
             return Ok(());
         }
         let tiling = tiler.normalize();
         if self.binds_all_tensors() {
             return self.push(
-                self.begin(Stage::Normalize, tiling, piece, &self.all_tensors(), records)
+                self.begin(Stage::Normalize, tiling, piece, &tensors::all(self.problem), records)
                     .finish(target),
             );
         }
         // Too few bindings: each result starts as a copy of the gradient and is updated in place.
-        for (role, result) in self.results() {
+        for (role, result) in tensors::results(self.problem) {
             let elements = tiler.piece.elements();
             let frame = Frame { first: elements.start, ..Frame::flat(elements.len()) };
             let mut builder = Builder::new(
@@ -428,7 +408,7 @@ impl<'a> Schedule<'a> {
             self.operands.add_tensor(&mut builder, &tiler.piece, Role::Destination, result);
             self.push(builder.finish(target))?;
 
-            let mut tensors = self.reduced_tensors();
+            let mut tensors = tensors::reduced(self.problem);
             tensors.retain(|&(role, _)| role != Role::GradOutput);
             tensors.extend([(Role::GradOutput, result), (role, result)]);
             self.push(

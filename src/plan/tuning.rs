@@ -1,4 +1,4 @@
-//! Every choice that affects only speed.
+//! The choices of speed that differ between classes of device.
 
 /// How work is shared out on one class of device. Any values give right results.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -79,3 +79,77 @@ fn a_buffer_of_another_context_is_refused() {
 fn host_memory_stays_on_the_cpu() {
     assert!(matches!(gpunorm::AutoNorm::new(), gpunorm::AutoNorm::Cpu(_)));
 }
+
+/// On llvmpipe the drawing takes seconds, and wgpu's OpenGL ends each wait after 2.1 of them.
+#[test]
+fn a_long_wait_is_not_a_lost_device() {
+    const SLOW: &str = "
+        @vertex fn corner(@builtin(vertex_index) index: u32) -> @builtin(position) vec4f {
+            return vec4(vec2f(vec2(index % 2u, index / 2u)) * 4.0 - 1.0, 0.0, 1.0);
+        }
+        @fragment fn shade(@builtin(position) place: vec4f) -> @location(0) vec4f {
+            var colour = place;
+            for (var turn = 0; turn < 3000; turn++) { colour = sin(colour) + place; }
+            return colour;
+        }";
+    // An instance of its own does not hold up the other tests. EGL does not survive its end.
+    let descriptor = wgpu::InstanceDescriptor::new_without_display_handle_from_env();
+    let instance = Box::leak(Box::new(wgpu::Instance::new(descriptor)));
+    let adapter = pollster::block_on(instance.request_adapter(&Default::default())).unwrap();
+    let descriptor =
+        wgpu::DeviceDescriptor { required_limits: adapter.limits(), ..Default::default() };
+    let (device, queue) = pollster::block_on(adapter.request_device(&descriptor)).unwrap();
+    let gpu = GpuNorm::from_device(&device, &queue).unwrap();
+    let (records, format) = (buffer(&gpu, &[0; 16]), wgpu::TextureFormat::Rgba8Unorm);
+
+    let source = wgpu::ShaderSource::Wgsl(SLOW.into());
+    let module = &device.create_shader_module(wgpu::ShaderModuleDescriptor { label: None, source });
+    let pipeline = device.create_render_pipeline(&wgpu::RenderPipelineDescriptor {
+        label: None,
+        layout: None,
+        vertex: wgpu::VertexState {
+            module,
+            entry_point: None,
+            compilation_options: Default::default(),
+            buffers: &[],
+        },
+        fragment: Some(wgpu::FragmentState {
+            module,
+            entry_point: None,
+            compilation_options: Default::default(),
+            targets: &[Some(format.into())],
+        }),
+        primitive: Default::default(),
+        depth_stencil: None,
+        multisample: Default::default(),
+        multiview_mask: None,
+        cache: None,
+    });
+    let texture = device.create_texture(&wgpu::TextureDescriptor {
+        label: None,
+        size: wgpu::Extent3d { width: 800, height: 800, depth_or_array_layers: 1 },
+        mip_level_count: 1,
+        sample_count: 1,
+        dimension: wgpu::TextureDimension::D2,
+        format,
+        usage: wgpu::TextureUsages::RENDER_ATTACHMENT,
+        view_formats: &[],
+    });
+    let (view, mut encoder) = (
+        &texture.create_view(&Default::default()),
+        device.create_command_encoder(&Default::default()),
+    );
+    let color_attachments = &[Some(wgpu::RenderPassColorAttachment {
+        view,
+        depth_slice: None,
+        resolve_target: None,
+        ops: Default::default(),
+    })];
+    let mut pass = encoder
+        .begin_render_pass(&wgpu::RenderPassDescriptor { color_attachments, ..Default::default() });
+    pass.set_pipeline(&pipeline);
+    pass.draw(0..3, 0..1);
+    drop(pass);
+    queue.submit([encoder.finish()]);
+    assert_eq!(gpu.read_statistics_blocking(&records, 1), Ok(vec![Default::default()]));
+}

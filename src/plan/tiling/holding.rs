@@ -2,6 +2,7 @@
 
 use super::{SLOT_CLASSES, Tiler, slot_class};
 use crate::plan::kernel::{Flag, Flags, Shape};
+use crate::plan::tensors::reduces_residual;
 use crate::plan::{Strategy, Tuning};
 use crate::{Activation, Operand};
 
@@ -58,9 +59,7 @@ impl Tiler<'_> {
 
     /// Tensors that stay in registers between the reduction and the results.
     fn held_tensors(&self) -> usize {
-        let layer = &self.problem.layer;
-        let needs_residual = layer.residual && layer.activation != Activation::Identity;
-        if self.problem.is_backward() { 2 + usize::from(needs_residual) } else { 1 }
+        1 + usize::from(self.problem.is_backward()) + usize::from(reduces_residual(self.problem))
     }
 
     /// About how many instructions the layer's options add to each vector.
