@@ -2,6 +2,9 @@
 
 use crate::{Error, GpuNorm, Result};
 
+/// An instance, and its adapters if they may be listed only once.
+type Shared = (wgpu::Instance, Option<Vec<wgpu::Adapter>>);
+
 fn new_instance(backends: wgpu::Backends) -> wgpu::Instance {
     let descriptor = wgpu::InstanceDescriptor::new_without_display_handle_from_env();
     wgpu::Instance::new(wgpu::InstanceDescriptor { backends, ..descriptor })
@@ -9,18 +12,28 @@ fn new_instance(backends: wgpu::Backends) -> wgpu::Instance {
 
 /// wgpu knows a buffer by a number that is unique only within its instance. With one instance for all
 /// contexts it refuses another device's buffer, where it would take that for one of this device's.
+///
+/// OpenGL's adapters come with it, because listing them again panics while a thread uses them.
 #[cfg(not(target_arch = "wasm32"))]
-fn shared_instance(backends: wgpu::Backends) -> wgpu::Instance {
+fn shared_instance(backends: wgpu::Backends) -> Shared {
     use std::collections::BTreeMap;
     use std::sync::{Mutex, PoisonError};
-    static INSTANCES: Mutex<BTreeMap<u32, wgpu::Instance>> = Mutex::new(BTreeMap::new());
+    static INSTANCES: Mutex<BTreeMap<u32, Shared>> = Mutex::new(BTreeMap::new());
+    let open = || {
+        let instance = new_instance(backends);
+        let list = || pollster::block_on(instance.enumerate_adapters(backends));
+        let adapters = backends.contains(wgpu::Backends::GL).then(list);
+        (instance, adapters)
+    };
     let mut instances = INSTANCES.lock().unwrap_or_else(PoisonError::into_inner);
-    instances.entry(backends.bits()).or_insert_with(|| new_instance(backends)).clone()
+    instances.entry(backends.bits()).or_insert_with(open).clone()
 }
 
 /// A browser's buffers are objects, not numbers.
 #[cfg(target_arch = "wasm32")]
-use new_instance as shared_instance;
+fn shared_instance(backends: wgpu::Backends) -> Shared {
+    (new_instance(backends), None)
+}
 
 impl GpuNorm {
     /// Finds the best adapter: a hardware GPU if there is one, otherwise a software one.
@@ -35,11 +48,15 @@ impl GpuNorm {
         let mut software = None;
         // Starting OpenGL is slow, so it is tried only if the others have no hardware.
         for backends in [wgpu::Backends::PRIMARY & allowed, wgpu::Backends::SECONDARY & allowed] {
-            let instance = shared_instance(backends);
-            let adapter = if let Some(name) = &name {
-                let all = instance.enumerate_adapters(backends).await;
-                all.into_iter()
-                    .find(|adapter| adapter.get_info().name.to_lowercase().contains(name))
+            let (instance, listed) = shared_instance(backends);
+            let is_wanted = |adapter: &wgpu::Adapter| {
+                name.as_ref()
+                    .is_none_or(|name| adapter.get_info().name.to_lowercase().contains(name))
+            };
+            let adapter = if let Some(listed) = listed {
+                listed.into_iter().find(is_wanted)
+            } else if name.is_some() {
+                instance.enumerate_adapters(backends).await.into_iter().find(is_wanted)
             } else {
                 let power_preference = wgpu::PowerPreference::from_env()
                     .unwrap_or(wgpu::PowerPreference::HighPerformance);
