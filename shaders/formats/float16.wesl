@@ -4,7 +4,7 @@
 // word. So values are first rounded in f32, and only those that fit are packed.
 
 import package::kernel::job;
-import package::parts::float::{is_nan, magnitude_bits, INFINITY_BITS};
+import package::parts::float::{is_nan, kept_apart, magnitude_bits, INFINITY_BITS};
 import package::parts::variant::{Bits, Vector, LANES_IN_USE, QUADS};
 import super::halves::{join_quads, join_upper_halves, quad_words, QuadWords};
 @publish import super::halves::{lane_bits, LANES_PER_WORD};
@@ -25,7 +25,7 @@ fn power_of_two(x: vec4f) -> vec4f {
 }
 
 fn shifted(x: vec4f) -> vec4f {
-    return fma(power_of_two(x), vec4(SHIFT), x);
+    return kept_apart(fma(power_of_two(x), vec4(SHIFT), x));
 }
 
 // The compiler would cancel the shift if it knew both factors.

@@ -23,9 +23,15 @@ fn nan() -> vec4f {
     return vec4(bitcast<f32>(0x7fc00000u | job.zero));
 }
 
+// Returns `sum`, so that the compiler cannot regroup its terms with those that are added later.
+fn kept_apart(sum: vec4f) -> vec4f {
+    @if(regroups_sums) { return bitcast<vec4f>(bitcast<vec4u>(sum) | vec4(job.zero)); }
+    @else { return sum; }
+}
+
 // `x - pivot`, in one instruction that fast math cannot distribute a later product over.
 fn difference(x: vec4f, pivot: vec4f) -> vec4f {
-    return fma(x, vec4(job.one), -pivot);
+    return kept_apart(fma(x, vec4(job.one), -pivot));
 }
 
 fn lane_total(x: vec4f) -> f32 {

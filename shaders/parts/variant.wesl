@@ -9,6 +9,7 @@
 //   frozen        mean and variance are parameters, as in batch norm for inference
 //   ragged        runs may start and end inside a vector
 //   tiny_eps      eps is above 0, but too small to hide squares that underflow
+//   regroups_sums the compiler regroups chains of sums
 //   narrows       some result has 16 bits
 //   folds         the usual path folds the scale and the bias into the statistics
 //   subgroups     invocations may trade values by shuffles

@@ -51,7 +51,7 @@ impl Pipelines {
         }
         // Other threads go on while this one compiles.
         drop(cache);
-        let pipeline = compile(device, variant, variant.source());
+        let pipeline = compile(device, variant, variant.source_for(device.adapter_info().backend));
         let entries = &mut self.lock().entries;
         if entries.len() >= CAPACITY {
             let oldest = entries.values().map(|(_, used)| *used).min();

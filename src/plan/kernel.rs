@@ -71,7 +71,8 @@ impl Role {
 named! {
     /// What `@if` tests. `shaders/parts/variant.wesl` and the kernels explain them.
     Flag {
-        Backward "backward", Centred "centred", Frozen "frozen", TinyEps "tiny_eps", Folds "folds", Narrows "narrows", Repacks "repacks",
+        Backward "backward", Centred "centred", Frozen "frozen", TinyEps "tiny_eps", Folds "folds",
+        Narrows "narrows", Repacks "repacks", RegroupsSums "regroups_sums",
         SeveralRuns "several_runs", StoresEdges "stores_edges", ColumnSums "column_sums",
         EdgesOnly "edges_only", Groups "groups", OwnsWords "owns_words", Accumulates "accumulates", Unbiased "unbiased",
         Relu "relu", LeakyRelu "leaky_relu", Clamp "clamp", Silu "silu", Gelu "gelu",

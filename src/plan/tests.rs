@@ -293,7 +293,7 @@ fn f16_results_round_to_nearest_even_where_packing_truncates() {
     );
     let variant = gpu.plan(&layer, &tensor, Pass::Forward).unwrap().dispatches[0]
         .variant_with(|operand| operand);
-    let source = variant.source().replace(
+    let source = variant.source_for(gpu.device().adapter_info().backend).replace(
         "(pack2x16float(x.xy), pack2x16float(",
         "(truncating_pack(x.xy), truncating_pack(",
     );
@@ -302,7 +302,9 @@ fn f16_results_round_to_nearest_even_where_packing_truncates() {
 
     let output = gpu.normalize_blocking(&layer, &tensor, &vec![f16::ONE; values.len()]).unwrap();
     assert_eq!(gpu.pipeline_count(), 1);
-    assert!(output.iter().zip(&values).all(|(&output, &value)| output == f16::from_f32(value)));
+    let wrong =
+        output.iter().zip(&values).find(|&(&output, &value)| output != f16::from_f32(value));
+    assert_eq!(wrong, None);
 }
 
 #[test]

@@ -45,6 +45,14 @@ pub(crate) struct Variant {
 }
 
 impl Variant {
+    /// The WGSL, with the guards that only this back end's compilers need.
+    pub fn source_for(&self, backend: wgpu::Backend) -> String {
+        let mut guarded = self.clone();
+        let flags = &mut guarded.kernel.flags;
+        *flags = flags.with(super::kernel::Flag::RegroupsSums, backend == wgpu::Backend::Gl);
+        guarded.source()
+    }
+
     /// The distinct bindings, each with the index of its owner among the operands.
     pub fn owned_bindings(&self) -> impl Iterator<Item = (usize, Binding)> {
         let all = self.kernel.operands.iter().zip(&self.bindings).enumerate();
