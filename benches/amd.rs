@@ -2,12 +2,10 @@
 //!
 //! RADV prints its listings to standard error, so a child process compiles and this one reads.
 
-mod shared;
-
 use std::process::{Command, ExitCode};
 
-use gpunorm::{DType, GpuNorm, Pass, wgpu};
-use shared::case::{self, Data};
+use gpunorm::reference::{Case, workloads};
+use gpunorm::{DType, GpuNorm, wgpu};
 
 /// Trips to memory that a kernel may make one after another, rare paths included.
 const MOST_TRIPS: usize = 6;
@@ -37,19 +35,13 @@ fn compile_all() -> gpunorm::Result<()> {
         compilation_options: Default::default(),
         cache: None,
     });
-    for (name, case) in shared::workloads::in_types(&[DType::F32, DType::F16, DType::BF16]) {
-        let case = case.with_backward();
-        let ones = vec![1.0; case.shapes().channels.iter().product()];
-        let [scale, bias, mean, var] = [0; 4].map(|_| ones.clone());
-        let layer = case.layer(&Data { scale, bias, mean, var, ..Data::default() });
-        for (direction, pass) in [
-            ("forward", Pass::Forward),
-            ("backward", Pass::Backward(case.backward.unwrap_or_default())),
-        ] {
+    for (name, case) in workloads(&[DType::F32, DType::F16, DType::BF16]) {
+        let forward = Case { saves_statistics: false, ..case.clone() };
+        for (direction, case) in [("forward", forward), ("backward", case.with_backward())] {
             eprintln!("{MARK}{name} {direction}");
             // A new context has no pipelines, so every kernel of the plan is listed.
             let gpu = GpuNorm::from_device(gpu.device(), gpu.queue())?;
-            gpu.warm_up(&gpu.plan(&layer, &case.tensor(), pass)?)?;
+            gpu.warm_up(&gpu.plan(&case.layer_on_buffers(), &case.tensor(), case.last_pass())?)?;
         }
     }
     Ok(())

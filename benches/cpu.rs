@@ -4,12 +4,11 @@ mod shared;
 
 use std::cell::RefCell;
 
-use gpunorm::{CpuNorm, DType, Element, Layout, f16};
+use gpunorm::reference::{Case, Data, Kind, Outcome, Reference, host_micros, parallel_copy};
+use gpunorm::{CpuNorm, DType, Layout, Pass, Turns};
 use rayon::prelude::*;
 use rten_simd::SimdOp;
 use rten_vecmath::{Normalize, NormalizeOptions, Sum, SumSquareSub};
-use shared::case::{self, Case, Data, Kind, Outcome, Reference, Typed};
-use shared::timing::{medians, on_host, parallel_copy};
 
 fn main() {
     println!(
@@ -21,10 +20,10 @@ fn main() {
         "{:<26} {:>9} {:>9} {:>7} {:>6} {:>7}",
         "workload", "gpunorm", "copy", "copies", "rten", "scalar"
     );
-    for (name, case) in shared::workloads::workloads().filter(|(name, _)| shared::is_selected(name))
+    for (name, case) in
+        shared::instance_and_batch_workloads().filter(|(name, _)| shared::is_selected(name))
     {
-        let micros =
-            if case.dtype == DType::F32 { measure::<f32>(&case) } else { measure::<f16>(&case) };
+        let micros = measure(&case);
         let ratio = |index: usize| {
             micros.get(index).map_or(String::new(), |other| format!("{:.2}", other / micros[1]))
         };
@@ -40,35 +39,30 @@ fn main() {
 }
 
 /// The copy, gpunorm and, for f32 with channels first, rten and the scalar loop.
-fn measure<T: Element>(case: &Case) -> Vec<f64> {
-    let data = case.data();
-    let (cpu, layer, tensor) = (CpuNorm::new(), case.layer(&data), case.tensor());
-    let typed = &RefCell::new(Typed::<T>::new(Outcome::blank(case, &data), &data));
-    let with_bytes = |run: &dyn Fn(&[u8], &mut [u8])| {
-        let Typed { sources: [input, ..], results: [output, ..], .. } = &mut *typed.borrow_mut();
-        run(bytemuck::cast_slice(input), bytemuck::cast_slice_mut(output));
-    };
-    let ours = || {
-        let mut typed = typed.borrow_mut();
-        let (pass, slices) = typed.forward(case, false);
-        cpu.run(&layer, &tensor, pass, slices).unwrap();
+fn measure(case: &Case) -> Vec<f64> {
+    let data = &case.data();
+    let (cpu, layer, tensor) = (CpuNorm::new(), case.layer(data), case.tensor());
+    let (operands, aliasing) = (layer.operands(&tensor, Pass::Forward).unwrap(), case.aliasing());
+    let arrays = &RefCell::new(Outcome::blank(case, data).into_arrays(case, data));
+    let mut ours = || {
+        cpu.run(&layer, &tensor, Pass::Forward, arrays.borrow_mut().slices(&operands, &aliasing))
+            .unwrap()
     };
     ours();
-    let output = case::widened(&typed.borrow().results[0]);
-    Reference::new(case, &data)
-        .verify_only(&Outcome { output, ..Outcome::default() }, |name| name == "output")
-        .unwrap();
+    Reference::new(case, data).verify(&Outcome::from_arrays(case, &arrays.borrow())).unwrap();
 
-    let mut timers = vec![on_host(|| with_bytes(&parallel_copy)), on_host(ours)];
-    if case.dtype == DType::F32 && case.layout == Layout::Nchw {
-        let (data, with_bytes) = (&data, &with_bytes);
-        let peers: [(Moments, Apply); 2] =
-            [(rten_moments, rten_apply), (scalar_moments, scalar_apply)];
-        timers.extend(peers.map(|peer| {
-            on_host(move || with_bytes(&|input, output| by_plane(case, data, input, output, peer)))
-        }));
-    }
-    medians(&mut timers, 15)
+    let mut copy = || arrays.borrow_mut().with_input_and_output(parallel_copy);
+    let peers: [(Moments, Apply); 2] = [(rten_moments, rten_apply), (scalar_moments, scalar_apply)];
+    let [mut rten, mut scalar] = peers.map(|peer| {
+        move || {
+            arrays
+                .borrow_mut()
+                .with_input_and_output(|input, output| by_plane(case, data, input, output, peer))
+        }
+    });
+    let has_peers = case.dtype == DType::F32 && case.layout == Layout::Nchw;
+    let mut contenders: [&mut dyn FnMut(); 4] = [&mut copy, &mut ours, &mut rten, &mut scalar];
+    host_micros(Turns::rounds(15), &mut contenders[..if has_peers { 4 } else { 2 }])
 }
 
 /// A plane's mean and variance.

@@ -1,5 +1,7 @@
 //! The types that tensors are stored in.
 
+use half::slice::HalfFloatSliceExt;
+use half::vec::HalfFloatVecExt;
 use half::{bf16, f16};
 
 /// How a tensor's elements are stored. Arithmetic and statistics are always `f32`.
@@ -24,6 +26,24 @@ impl DType {
         match self {
             Self::F32 => 4,
             Self::F16 | Self::BF16 => 2,
+        }
+    }
+
+    /// The bytes of an array of this type with the nearest values.
+    pub fn narrow(self, values: &[f32]) -> Vec<u8> {
+        match self {
+            Self::F32 => bytemuck::cast_slice(values).into(),
+            Self::F16 => bytemuck::cast_slice(&Vec::<f16>::from_f32_slice(values)).into(),
+            Self::BF16 => bytemuck::cast_slice(&Vec::<bf16>::from_f32_slice(values)).into(),
+        }
+    }
+
+    /// The values of an array of this type, whose bytes need not be aligned.
+    pub fn widen(self, bytes: &[u8]) -> Vec<f32> {
+        match self {
+            Self::F32 => bytemuck::pod_collect_to_vec(bytes),
+            Self::F16 => bytemuck::pod_collect_to_vec::<_, f16>(bytes).to_f32_vec(),
+            Self::BF16 => bytemuck::pod_collect_to_vec::<_, bf16>(bytes).to_f32_vec(),
         }
     }
 }

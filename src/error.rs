@@ -78,7 +78,8 @@ pub enum Error {
     /// A buffer, or the given slice of it, is too short.
     #[error("the buffer for {operand} has {actual} bytes, but needs {expected}")]
     BufferTooShort { operand: Operand, expected: u64, actual: u64 },
-    /// A buffer slice starts at an offset that the device cannot bind.
+    /// A buffer slice starts at an offset that the device cannot bind, or bytes on the host at one
+    /// that does not suit their elements.
     #[error("the buffer for {operand} starts at {offset}, which is not a multiple of {alignment}")]
     Misaligned { operand: Operand, offset: u64, alignment: u64 },
     /// Two operands share bytes in a way that would spoil one of them.
@@ -90,6 +91,11 @@ pub enum Error {
     /// The device is below the least limits, or below those that the plan was made for.
     #[error("the device's limits are too low: {0}")]
     Limits(&'static str),
+    /// A text is not a [`Choice`](crate::Choice).
+    #[error(
+        "{0:?} is not a strategy, a preset, or a field of `Tuning` with a whole number, as in workgroup=128"
+    )]
+    Choice(String),
     /// No adapter was found.
     #[error("no GPU adapter: {0}")]
     NoAdapter(String),

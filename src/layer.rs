@@ -1,7 +1,6 @@
 //! Describes a normalization layer.
 
-use crate::problem::Problem;
-use crate::{Activation, Lengths, Param, Pass, Result, Running, TensorDesc};
+use crate::{Activation, Lengths, Param, Running};
 
 /// A normalization layer. Every layer computes
 ///
@@ -192,21 +191,5 @@ impl Layer {
     /// Channels with fewer than two valid values keep theirs.
     pub fn running(self, running: Running) -> Self {
         Self { running: Some(running), ..self }
-    }
-
-    /// Checks that the layer makes sense for a tensor. This needs no device.
-    ///
-    /// # Errors
-    /// Whatever is wrong with the two descriptions.
-    pub fn validate(&self, tensor: &TensorDesc) -> Result<()> {
-        self.statistics_len(tensor).map(drop)
-    }
-
-    /// How many [`Moments`](crate::Moments) the layer has for a tensor.
-    ///
-    /// # Errors
-    /// As for [`validate`](Self::validate).
-    pub fn statistics_len(&self, tensor: &TensorDesc) -> Result<usize> {
-        Ok(Problem::new(self, tensor, Pass::Forward)?.geometry.sets())
     }
 }

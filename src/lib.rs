@@ -16,6 +16,8 @@
 //! - [`GpuNorm::normalize`] and [`GpuNorm::run`] do it on host [`Slices`].
 //! - [`GpuNorm::plan`], [`GpuNorm::bind`] and [`Bound::record`] put it into your own command
 //!   encoder, on your own [`Buffers`].
+//! - [`GpuNorm::prepare`] makes binding cheap, [`GpuNorm::tune`] finds the fastest plan on your
+//!   device, and [`Plan::program`] gives a plan to an executor of your own.
 //! - With the default feature `cpu`, `CpuNorm` does it with SIMD, and `AutoNorm` holds either.
 //!
 //! The manual is in the crate's `docs` folder. The design follows the Arm Compute Library,
@@ -36,13 +38,17 @@ mod gpu;
 mod gradient_sums;
 mod layer;
 mod moments;
+mod operand;
 mod param;
 mod pass;
 mod plan;
 mod problem;
+#[cfg(feature = "reference")]
+pub mod reference;
 mod running;
 mod slices;
 mod tensor;
+mod turns;
 
 pub use half::{bf16, f16};
 pub use wgpu;
@@ -50,18 +56,18 @@ pub use wgpu;
 pub use activation::Activation;
 pub use element::{DType, Element};
 pub use error::{Error, Result};
-pub use gpu::{Bound, BufferRange, Buffers, GpuNorm};
+pub use gpu::{Bound, BufferRange, Buffers, Candidate, GpuNorm, Prepared, Rig, Tuned};
 pub use gradient_sums::GradientSums;
 pub use layer::Layer;
 pub use moments::Moments;
+pub use operand::{Access, Operand, OperandDesc};
 pub use param::{Lengths, Param};
-pub use pass::{Gradients, Operand, Pass};
-pub use plan::{Plan, Strategy, Target};
-#[doc(hidden)]
-pub use plan::{ShaderVariant, Tuning, shader_variants};
+pub use pass::{Gradients, Pass};
+pub use plan::{Aliasing, Binding, Choice, Dispatch, Plan, Shader, Strategy, Target, Tuning};
 pub use running::Running;
 pub use slices::Slices;
 pub use tensor::{Layout, TensorDesc};
+pub use turns::Turns;
 #[cfg(feature = "cpu")]
 pub use {auto::AutoNorm, cpu::CpuNorm};
 

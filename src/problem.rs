@@ -3,11 +3,11 @@
 use crate::geometry::{Axes, Geometry, Scope};
 use crate::layer::Kind;
 use crate::moments::{LEAST_VARIANCE, TOO_MANY_IN_SET};
-use crate::pass::OperandMap;
+use crate::operand::{OperandMap, OperandSet};
 use crate::tensor::View;
 use crate::{
-    Activation, DType, Error, Gradients, Layer, Layout, Lengths, Moments, Operand, Param, Pass,
-    Result, Running, TensorDesc,
+    Access, Activation, DType, Error, Gradients, Layer, Layout, Lengths, Moments, Operand,
+    OperandDesc, Param, Pass, Result, Running, TensorDesc,
 };
 
 /// A pass that is known to make sense.
@@ -19,7 +19,7 @@ pub(crate) struct Problem {
     pub geometry: Geometry,
     pub padding: Option<Padding>,
     /// Every array that the caller must give.
-    pub needs: OperandMap<Need>,
+    pub needs: OperandMap<OperandDesc>,
 }
 
 /// How valid lengths map onto the geometry.
@@ -32,20 +32,30 @@ pub(crate) struct Padding {
     pub steps: usize,
 }
 
-#[derive(Clone, Debug)]
-pub(crate) struct Need {
-    pub view: View,
-    /// None for an array of records.
-    pub dtype: Option<DType>,
-    pub element_size: usize,
-    pub access: Access,
-}
+impl Layer {
+    /// Checks that the layer makes sense for a tensor. This needs no device.
+    ///
+    /// # Errors
+    /// Whatever is wrong with the two descriptions.
+    pub fn validate(&self, tensor: &TensorDesc) -> Result<()> {
+        self.statistics_len(tensor).map(drop)
+    }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Access {
-    Read,
-    Write,
-    Update,
+    /// How many [`Moments`] the layer has for a tensor.
+    ///
+    /// # Errors
+    /// As for [`validate`](Self::validate).
+    pub fn statistics_len(&self, tensor: &TensorDesc) -> Result<usize> {
+        Ok(Problem::new(self, tensor, Pass::Forward)?.geometry.sets())
+    }
+
+    /// The arrays that the caller must give to a pass.
+    ///
+    /// # Errors
+    /// As for [`validate`](Self::validate), or if the layer has no such pass.
+    pub fn operands(&self, tensor: &TensorDesc, pass: Pass) -> Result<Vec<OperandDesc>> {
+        Ok(Problem::new(self, tensor, pass)?.needs.values().cloned().collect())
+    }
 }
 
 impl Problem {
@@ -144,10 +154,10 @@ impl Problem {
     }
 
     pub fn uses(&self, operand: Operand) -> bool {
-        self.needs.get(operand).is_some()
+        self.needs.contains(operand)
     }
 
-    pub fn need(&self, operand: Operand) -> &Need {
+    pub fn need(&self, operand: Operand) -> &OperandDesc {
         self.needs.get(operand).expect("only operands that the pass uses are looked up")
     }
 
@@ -176,14 +186,11 @@ impl Problem {
     }
 
     /// Fails unless exactly the operands that the pass needs were given.
-    pub fn check_given<T>(&self, given: &OperandMap<T>) -> Result<()> {
-        if let Some((operand, _)) = self.needs.iter().find(|need| given.get(need.0).is_none()) {
+    pub fn check_given(&self, given: OperandSet) -> Result<()> {
+        if let Some(operand) = self.needs.keys.first_not_in(given) {
             return Err(Error::Missing(operand));
         }
-        match given.iter().find(|(operand, _)| !self.uses(*operand)) {
-            Some((operand, _)) => Err(Error::Unused(operand)),
-            None => Ok(()),
-        }
+        given.first_not_in(self.needs.keys).map_or(Ok(()), |operand| Err(Error::Unused(operand)))
     }
 
     fn check_params(&self) -> Result<()> {
@@ -259,8 +266,7 @@ impl Problem {
         let mut needs = OperandMap::default();
         let mut need = |needed: bool, operand, view: &View, dtype: Option<DType>, access| {
             if needed {
-                let element_size = dtype.map_or(size_of::<Moments>(), DType::size);
-                needs.insert(operand, Need { view: view.clone(), dtype, element_size, access });
+                needs.insert(operand, OperandDesc { operand, access, dtype, view: view.clone() });
             }
         };
         let (backward, wanted) = (self.is_backward(), self.gradients());
@@ -282,7 +288,7 @@ impl Problem {
         need(wanted.scale, Operand::GradScale, &like(&self.layer.scale), word, Write);
         need(wanted.bias, Operand::GradBias, &like(&self.layer.bias), word, Write);
         let in_buffer = matches!(self.layer.lengths, Some(Lengths::Buffer));
-        need(in_buffer, Operand::Lengths, &View::dense(self.geometry.size.samples), word, Read);
+        need(in_buffer, Operand::Lengths, &View::dense(self.geometry.size.samples), None, Read);
 
         let sets = View::dense(self.geometry.sets());
         let exchanged = !self.frozen() && self.pass != Pass::Forward;

@@ -1,33 +1,21 @@
-//! What the benchmarks share with the command line's `bench`.
-#![allow(dead_code, unused_imports, reason = "each benchmark uses a part")]
+//! What the benchmarks share.
+#![allow(dead_code, reason = "each benchmark uses a part")]
 
-#[path = "../../src/bin/gpunorm/case/mod.rs"]
-pub mod case;
-#[path = "../../src/bin/gpunorm/bench/read_back.rs"]
-pub mod read_back;
-#[path = "../../src/bin/gpunorm/bench/rig.rs"]
-pub mod rig;
-#[path = "../../src/bin/gpunorm/bench/timing.rs"]
-pub mod timing;
-pub mod workloads;
+use gpunorm::reference::{Case, Kind, workloads};
+use gpunorm::{DType, GpuNorm};
 
-use gpunorm::{GpuNorm, wgpu};
-
-/// A context with the adapter's limits, and timestamps if it has them.
 pub fn gpu() -> GpuNorm {
-    let adapter =
-        pollster::block_on(GpuNorm::find_adapter()).expect("this benchmark needs an adapter");
-    let required_features =
-        GpuNorm::useful_features(&adapter) | (adapter.features() & wgpu::Features::TIMESTAMP_QUERY);
-    let descriptor = wgpu::DeviceDescriptor {
-        required_features,
-        required_limits: adapter.limits(),
-        ..Default::default()
-    };
-    let (device, queue) = pollster::block_on(adapter.request_device(&descriptor))
-        .expect("the adapter's own limits are allowed");
-    println!("on {} ({})", adapter.get_info().name, adapter.get_info().driver_info);
-    GpuNorm::from_device(&device, &queue).expect("the adapter should have compute shaders")
+    let gpu = GpuNorm::new().expect("this benchmark needs an adapter");
+    let info = gpu.device().adapter_info();
+    println!("on {} ({})", info.name, info.driver_info);
+    gpu
+}
+
+/// Instance norm and batch-norm inference, in f32 and f16.
+pub fn instance_and_batch_workloads() -> impl Iterator<Item = (String, Case)> {
+    let all = workloads(&[DType::F32, DType::F16]).into_iter();
+    let chosen = all.filter(|(_, case)| matches!(case.kind, Kind::Instance | Kind::Batch));
+    chosen.map(|(name, case)| (name, Case { saves_statistics: false, ..case }))
 }
 
 /// Whether the words after `cargo bench --` leave this name in.

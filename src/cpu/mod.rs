@@ -20,9 +20,9 @@ use self::spans::{Results, Sources};
 use self::stages::{Stages, Unwritten};
 use self::tree::Stretch;
 use self::vector::dispatch;
-use crate::pass::OperandMap;
-use crate::problem::{Access, Problem};
-use crate::slices::{HostArray, new_output};
+use crate::Access;
+use crate::problem::Problem;
+use crate::slices::{Bytes, HostArrays, new_output};
 use crate::tensor::View;
 use crate::{DType, Element, Layer, Moments, Operand, Pass, Result, Slices, TensorDesc, bf16, f16};
 
@@ -57,7 +57,6 @@ impl CpuNorm {
     }
 
     /// One context for each instruction set that this machine has, the best first.
-    #[doc(hidden)]
     pub fn each_instruction_set() -> Vec<Self> {
         let best = Level::new();
         #[cfg(target_arch = "x86_64")]
@@ -110,12 +109,12 @@ impl CpuNorm {
 
     /// Not generic, so that the kernels are compiled once, with this crate's optimization level.
     #[inline(never)]
-    fn run_checked(self, problem: &Problem, mut arrays: OperandMap<HostArray<'_>>) {
+    fn run_checked(self, problem: &Problem, mut arrays: HostArrays<'_>) {
         if problem.geometry.size.len() == 0 {
             for (operand, need) in
                 problem.needs.iter().filter(|(_, need)| need.access == Access::Write)
             {
-                arrays.bytes_mut(operand)[..need.view.span * need.element_size].fill(0);
+                arrays.bytes_mut(operand)[..need.bytes()].fill(0);
             }
             return update_running(problem, &[], &mut arrays);
         }
@@ -126,8 +125,9 @@ impl CpuNorm {
         }
     }
 
-    fn run_typed<T: Element>(self, problem: &Problem, mut arrays: OperandMap<HostArray<'_>>) {
-        let in_place = matches!(arrays.get(Operand::Input), Some(HostArray::SameAsOutput));
+    fn run_typed<T: Element>(self, problem: &Problem, mut arrays: HostArrays<'_>) {
+        let in_place =
+            matches!(arrays.get(Operand::Input).map(|input| &input.bytes), Some(Bytes::SameAs(_)));
         let first = if problem.is_backward() { Operand::GradInput } else { Operand::Output };
         let [mut first, mut second] = [first, Operand::GradResidual]
             .map(|operand| Written::<T>::new(problem, operand, arrays.take_mut(operand), in_place));
@@ -142,10 +142,10 @@ impl CpuNorm {
         }
 
         let [input, residual, gradient] = [Operand::Input, Operand::Residual, Operand::GradOutput]
-            .map(|operand| read::<T>(problem, operand, arrays.values(operand)));
+            .map(|operand| read::<T>(problem, operand, arrays.elements(operand)));
         let sources = Sources { input: &input, residual: &residual, gradient: &gradient };
         let results = Results { first: first.dense(), second: second.dense() };
-        let saved = (arrays.values(Operand::Statistics), arrays.values(Operand::GradientSums));
+        let saved = (arrays.elements(Operand::Statistics), arrays.elements(Operand::GradientSums));
         let stages = Stages::new(self.level, problem, sources, saved);
         let parameter_sums =
             stages.run(Unwritten { results, moments, sums, first_element: 0, first_set: 0 });
@@ -212,12 +212,12 @@ impl<'a, T: Element> Written<'a, T> {
 }
 
 /// Follows the statistics that the pass `computed`, or else those that it was given.
-fn update_running(problem: &Problem, computed: &[Moments], arrays: &mut OperandMap<HostArray<'_>>) {
+fn update_running(problem: &Problem, computed: &[Moments], arrays: &mut HostArrays<'_>) {
     let Some(running) = problem.running() else { return };
     let [mean, var]: [&mut [f32]; 2] =
         [Operand::RunningMean, Operand::RunningVar].map(|operand| arrays.take_mut(operand));
     let moments =
-        if problem.computes_moments() { computed } else { arrays.values(Operand::Statistics) };
+        if problem.computes_moments() { computed } else { arrays.elements(Operand::Statistics) };
     let weight = f64::from(running.weight);
     let blend =
         |old: &mut f32, new: f64| *old = ((1.0 - weight) * f64::from(*old) + weight * new) as f32;

@@ -1,4 +1,4 @@
-//! Finds an adapter, and says what is worth asking of it.
+//! Finds an adapter, and opens a device on it.
 
 use crate::{Error, GpuNorm, Result};
 
@@ -35,7 +35,67 @@ fn shared_instance(backends: wgpu::Backends) -> Shared {
     (new_instance(backends), None)
 }
 
+/// The back ends that `WGPU_BACKEND` allows. OpenGL comes apart and last, because it is slow to start.
+fn backend_groups() -> impl Iterator<Item = wgpu::Backends> {
+    let groups = [wgpu::Backends::PRIMARY, wgpu::Backends::SECONDARY];
+    let allowed = groups.into_iter().map(|group| group & wgpu::Backends::all().with_env());
+    allowed.take(if cfg!(target_arch = "wasm32") { 1 } else { 2 })
+}
+
+async fn adapters_of(backends: wgpu::Backends) -> Vec<wgpu::Adapter> {
+    match shared_instance(backends) {
+        (_, Some(listed)) => listed,
+        (instance, None) => instance.enumerate_adapters(backends).await,
+    }
+}
+
 impl GpuNorm {
+    /// Every adapter of the back ends that `WGPU_BACKEND` allows.
+    pub async fn adapters() -> Vec<wgpu::Adapter> {
+        let mut all = Vec::new();
+        for backends in backend_groups() {
+            all.extend(adapters_of(backends).await);
+        }
+        all
+    }
+
+    /// Opens a device of its own on an adapter.
+    ///
+    /// ```
+    /// # use gpunorm::*;
+    /// # pollster::block_on(async {
+    /// let adapters = GpuNorm::adapters().await;
+    /// let is_integrated = |adapter: &&wgpu::Adapter| adapter.get_info().device_type == wgpu::DeviceType::IntegratedGpu;
+    /// let gpu = GpuNorm::from_adapter(adapters.iter().find(is_integrated).unwrap_or(&adapters[0])).await?;
+    /// # Ok::<(), Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`from_device`](Self::from_device), or an error of the device.
+    pub async fn from_adapter(adapter: &wgpu::Adapter) -> Result<Self> {
+        Self::from_adapter_within(adapter, wgpu::Features::all(), adapter.limits()).await
+    }
+
+    /// The same with no more than these features and limits, as a lesser device would have.
+    ///
+    /// # Errors
+    /// As for [`from_adapter`](Self::from_adapter).
+    pub async fn from_adapter_within(
+        adapter: &wgpu::Adapter,
+        features: wgpu::Features,
+        limits: wgpu::Limits,
+    ) -> Result<Self> {
+        let descriptor = wgpu::DeviceDescriptor {
+            label: Some("gpunorm"),
+            required_features: Self::useful_features(adapter) & features,
+            required_limits: limits.or_worse_values_from(&adapter.limits()),
+            ..Default::default()
+        };
+        let opened = adapter.request_device(&descriptor).await;
+        let (device, queue) = opened.map_err(|error| Error::Device(error.to_string()))?;
+        Self::from_device(&device, &queue)
+    }
+
     /// Finds the best adapter: a hardware GPU if there is one, otherwise a software one.
     ///
     /// The environment variables `WGPU_BACKEND`, `WGPU_ADAPTER_NAME` and `WGPU_POWER_PREF` apply.
@@ -46,21 +106,18 @@ impl GpuNorm {
         let name = std::env::var("WGPU_ADAPTER_NAME").ok().map(|name| name.to_lowercase());
         let allowed = wgpu::Backends::all().with_env();
         let mut software = None;
-        // Starting OpenGL is slow, so it is tried only if the others have no hardware.
-        for backends in [wgpu::Backends::PRIMARY & allowed, wgpu::Backends::SECONDARY & allowed] {
-            let (instance, listed) = shared_instance(backends);
+        for backends in backend_groups() {
             let is_wanted = |adapter: &wgpu::Adapter| {
                 name.as_ref()
                     .is_none_or(|name| adapter.get_info().name.to_lowercase().contains(name))
             };
-            let adapter = if let Some(listed) = listed {
-                listed.into_iter().find(is_wanted)
-            } else if name.is_some() {
-                instance.enumerate_adapters(backends).await.into_iter().find(is_wanted)
+            let adapter = if name.is_some() || backends.contains(wgpu::Backends::GL) {
+                adapters_of(backends).await.into_iter().find(is_wanted)
             } else {
                 let power_preference = wgpu::PowerPreference::from_env()
                     .unwrap_or(wgpu::PowerPreference::HighPerformance);
-                instance
+                shared_instance(backends)
+                    .0
                     .request_adapter(&wgpu::RequestAdapterOptions {
                         power_preference,
                         ..Default::default()
@@ -74,9 +131,6 @@ impl GpuNorm {
                 }
                 _ => software = software.or(adapter),
             }
-            if cfg!(target_arch = "wasm32") {
-                break;
-            }
         }
         software.ok_or_else(|| {
             Error::NoAdapter(match name {
@@ -89,9 +143,11 @@ impl GpuNorm {
         })
     }
 
-    /// The optional features of an adapter that make kernels faster. None is required.
+    /// The optional features of an adapter that are worth requesting: subgroups make kernels faster, and
+    /// timestamps make [`tune`](Self::tune) more exact. None is required.
     pub fn useful_features(adapter: &wgpu::Adapter) -> wgpu::Features {
-        adapter.features() & crate::plan::useful_features(adapter.get_info().backend)
+        let subgroups = crate::plan::subgroup_feature(adapter.get_info().backend);
+        adapter.features() & (subgroups | wgpu::Features::TIMESTAMP_QUERY)
     }
 
     /// Raises those of your `limits` that make kernels faster, as far as the adapter allows. Larger

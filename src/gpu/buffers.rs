@@ -2,10 +2,12 @@
 
 use std::ops::Range;
 
-use crate::pass::OperandMap;
+use smallvec::SmallVec;
+
+use crate::Access;
+use crate::operand::OperandMap;
 use crate::plan::{Plan, VECTOR_BYTES};
-use crate::problem::Access;
-use crate::{Error, Operand, Result, Strategy};
+use crate::{Aliasing, Error, Operand, Result};
 
 /// A buffer or part of one. `&wgpu::Buffer` and `wgpu::BufferSlice` convert to it.
 ///
@@ -77,16 +79,23 @@ impl BufferRange {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Buffers {
-    pub(crate) ranges: OperandMap<BufferRange>,
-    pub(crate) scratch: Option<BufferRange>,
+    ranges: OperandMap<BufferRange>,
+    scratch: Option<BufferRange>,
+}
+
+/// For code that goes by [`Plan::operands`].
+impl<B: Into<BufferRange>> FromIterator<(Operand, B)> for Buffers {
+    fn from_iter<I: IntoIterator<Item = (Operand, B)>>(all: I) -> Self {
+        let none = Self { ranges: OperandMap::default(), scratch: None };
+        all.into_iter().fold(none, |buffers, (operand, buffer)| buffers.with(operand, buffer))
+    }
 }
 
 macro_rules! setters {
     ($($(#[$doc:meta])* $name:ident: $operand:ident,)*) => {$(
         $(#[$doc])*
-        pub fn $name(mut self, buffer: impl Into<BufferRange>) -> Self {
-            self.ranges.insert(Operand::$operand, buffer.into());
-            self
+        pub fn $name(self, buffer: impl Into<BufferRange>) -> Self {
+            self.with(Operand::$operand, buffer)
         }
     )*};
 }
@@ -94,15 +103,23 @@ macro_rules! setters {
 impl Buffers {
     /// Starts with the input.
     pub fn new(input: impl Into<BufferRange>) -> Self {
-        let mut ranges = OperandMap::default();
-        ranges.insert(Operand::Input, input.into());
-        Self { ranges, scratch: None }
+        Self { ranges: OperandMap::default(), scratch: None }.with(Operand::Input, input)
     }
 
     /// Starts with a buffer that is both the input and the output.
     pub fn in_place(tensor: impl Into<BufferRange>) -> Self {
         let tensor = tensor.into();
         Self::new(tensor.clone()).output(tensor)
+    }
+
+    /// Gives any operand.
+    #[inline]
+    pub fn with(mut self, operand: Operand, buffer: impl Into<BufferRange>) -> Self {
+        match operand {
+            Operand::Scratch => self.scratch = Some(buffer.into()),
+            _ => self.ranges.insert(operand, buffer.into()),
+        }
+        self
     }
 
     setters! {
@@ -136,86 +153,90 @@ impl Buffers {
         grad_scale: GradScale,
         /// Where the bias's gradient goes, in `f32`. It is overwritten, not added to.
         grad_bias: GradBias,
+        /// Lends [`Plan::scratch_size`] bytes, to be used instead of the context's. Nothing is kept in
+        /// them between runs, so layers can share them.
+        scratch: Scratch,
     }
 
     /// The statistics that a layer with [`running`](crate::Layer::running) updates: one `f32` per
     /// channel in each.
-    pub fn running(mut self, mean: impl Into<BufferRange>, var: impl Into<BufferRange>) -> Self {
-        self.ranges.insert(Operand::RunningMean, mean.into());
-        self.ranges.insert(Operand::RunningVar, var.into());
-        self
+    pub fn running(self, mean: impl Into<BufferRange>, var: impl Into<BufferRange>) -> Self {
+        self.with(Operand::RunningMean, mean).with(Operand::RunningVar, var)
     }
 
-    /// Lends [`Plan::scratch_size`] bytes, so that binding allocates none. Nothing is kept in them
-    /// between runs, so layers can share them.
-    pub fn scratch(self, buffer: impl Into<BufferRange>) -> Self {
-        Self { scratch: Some(buffer.into()), ..self }
+    pub(super) fn range(&self, operand: Operand) -> Option<&BufferRange> {
+        if operand == Operand::Scratch { self.scratch.as_ref() } else { self.ranges.get(operand) }
     }
 
-    pub(crate) fn check(&self, plan: &Plan) -> Result<()> {
-        let problem = &plan.problem;
-        problem.check_given(&self.ranges)?;
+    /// Fails unless the plan can run on these buffers, and says how they lie.
+    pub(super) fn check(&self, plan: &Plan) -> Result<Aliasing> {
+        plan.problem.check_given(self.ranges.keys)?;
         let alignment = plan.target.alignment() as u64;
-        let mut claims = Vec::new();
-        for (operand, range) in
-            self.ranges.iter().chain(self.scratch.iter().map(|range| (Operand::Scratch, range)))
-        {
-            let (bytes, written) =
-                problem.needs.get(operand).map_or((0..plan.scratch_size(), true), |need| {
-                    let size = need.element_size as u64;
-                    (
-                        need.view.offset as u64 * size..need.view.span as u64 * size,
-                        need.access != Access::Read,
-                    )
-                });
-            range.check(operand, wgpu::BufferUsages::STORAGE, alignment, bytes.end)?;
-            // Bindings cover these bytes, and browsers refuse writable bindings that overlap.
-            let bytes = range.offset + bytes.start / alignment * alignment
-                ..range.offset + bytes.end.next_multiple_of(VECTOR_BYTES as u64);
-            claims.push(Claim { operand, buffer: &range.buffer, bytes, written });
-        }
-        for (index, first) in claims.iter().enumerate() {
-            let buffer_is_written =
-                claims.iter().any(|claim| claim.written && claim.buffer == first.buffer);
-            for second in &claims[index + 1..] {
-                if buffer_is_written && first.overlaps(second) && !first.may_share(second, plan) {
-                    return Err(Error::Overlap(first.operand, second.operand));
-                }
+        let given = plan.operands().zip(self.ranges.values()).map(|(desc, range)| {
+            let bytes = (desc.view.offset * desc.element_size()) as u64..desc.bytes() as u64;
+            Claim { operand: desc.operand, range, bytes, written: desc.access != Access::Read }
+        });
+        let lent = self.scratch.iter().map(|range| Claim {
+            operand: Operand::Scratch,
+            range,
+            bytes: 0..plan.scratch_size(),
+            written: true,
+        });
+        let claims: SmallVec<[_; 8]> = given.chain(lent).collect();
+
+        let mut aliasing = Aliasing::default();
+        for Claim { operand, range, bytes, .. } in &claims {
+            range.check(*operand, wgpu::BufferUsages::STORAGE, alignment, bytes.end)?;
+            if range.buffer.size() - range.offset < bytes.end.next_multiple_of(VECTOR_BYTES as u64)
+            {
+                aliasing = aliasing.unpadded(*operand);
             }
         }
-        Ok(())
+        for (index, first) in claims.iter().enumerate() {
+            let in_same_buffer = |claim: &&Claim| claim.range.buffer == first.range.buffer;
+            for second in claims[index + 1..].iter().filter(in_same_buffer) {
+                // A buffer that is only read may be bound any number of times.
+                if !claims.iter().filter(in_same_buffer).any(|claim| claim.written) {
+                    break;
+                }
+                let (a, b) = (first.operand, second.operand);
+                aliasing = match (first.overlaps(second, alignment), first.may_share(second, plan))
+                {
+                    (false, _) => aliasing.same_buffer(a, b),
+                    (true, true) => aliasing.same_array(a, b),
+                    (true, false) => return Err(Error::Overlap(a, b)),
+                };
+            }
+        }
+        Ok(aliasing)
     }
 }
 
+/// The bytes of a range that an operand takes up.
 struct Claim<'a> {
     operand: Operand,
-    buffer: &'a wgpu::Buffer,
+    range: &'a BufferRange,
     bytes: Range<u64>,
     written: bool,
 }
 
 impl Claim<'_> {
-    fn overlaps(&self, other: &Self) -> bool {
-        self.buffer == other.buffer
-            && self.bytes.start.max(other.bytes.start) < self.bytes.end.min(other.bytes.end)
+    /// Whether their bindings could overlap, which browsers refuse if they are writable.
+    fn overlaps(&self, other: &Self, alignment: u64) -> bool {
+        let [a, b] = [self, other].map(|Self { range, bytes, .. }| {
+            range.offset + bytes.start / alignment * alignment
+                ..range.offset + bytes.end.next_multiple_of(VECTOR_BYTES as u64)
+        });
+        a.start.max(b.start) < a.end.min(b.end)
     }
 
     /// Whether the two are the same array, and each element is read before it is written.
     fn may_share(&self, later: &Self, plan: &Plan) -> bool {
-        let harmless = match (self.operand, later.operand) {
-            // A cooperating workgroup may read another's chunk at any time.
-            (Operand::Input, Operand::Output) => plan
-                .dispatches
-                .iter()
-                .all(|dispatch| dispatch.strategy() != Some(Strategy::Cooperative)),
-            (Operand::Residual, Operand::Output) | (Operand::GradOutput, Operand::GradInput) => {
-                true
-            }
-            _ => !self.written && !later.written,
-        };
+        let harmless =
+            later.operand.may_overwrite(self.operand) || !(self.written || later.written);
         let shape = |claim: &Self| {
-            let need = plan.problem.need(claim.operand);
-            (claim.bytes.clone(), &need.view, need.element_size)
+            let desc = plan.problem.need(claim.operand);
+            (claim.range.offset, &desc.view, desc.element_size())
         };
         harmless && shape(self) == shape(later)
     }

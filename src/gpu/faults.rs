@@ -14,6 +14,13 @@ pub(crate) enum Wait {
     Yield,
 }
 
+impl Wait {
+    #[cfg(not(target_arch = "wasm32"))]
+    pub const SOONEST: Self = Self::Block;
+    #[cfg(target_arch = "wasm32")]
+    pub const SOONEST: Self = Self::Yield;
+}
+
 /// A buffer map on its way.
 pub(crate) struct Mapping(OneshotReceiver<bool>);
 
@@ -43,8 +50,7 @@ impl GpuNorm {
             return Err(Error::OutOfMemory);
         }
         // On a lost device, whatever is made is invalid, and using it is a validation error.
-        let probe =
-            || self.filled_buffer("gpunorm probe", wgpu::BufferUsages::COPY_SRC, 16, &[0; 16]);
+        let probe = || self.filled_buffer("gpunorm probe", wgpu::BufferUsages::COPY_SRC, &[0; 16]);
         Err(self.watch(probe).await.0.err().unwrap_or_else(|| Error::Device(fault.to_string())))
     }
 
@@ -70,24 +76,17 @@ impl GpuNorm {
         if cfg!(target_arch = "wasm32") { work() } else { pollster::block_on(self.scoped(work)) }
     }
 
-    /// A new buffer of at least `size` bytes that starts with `contents`.
+    /// A new buffer with these contents, which are whole words.
     pub(crate) fn filled_buffer(
         &self,
         label: &str,
         usage: wgpu::BufferUsages,
-        size: usize,
         contents: &[u8],
     ) -> Result<wgpu::Buffer> {
-        let buffer = self.new_buffer(label, usage, size.max(16), !contents.is_empty())?;
-        if !contents.is_empty() {
-            // A lost device reports nothing to error scopes, but its buffers cannot be mapped.
-            let mut view = buffer
-                .get_mapped_range_mut(..contents.len() as u64)
-                .map_err(|_| Error::DeviceLost)?;
-            view.copy_from_slice(contents);
-            drop(view);
-            buffer.unmap();
-        }
+        let buffer = self.new_buffer(label, usage, contents.len(), true)?;
+        // A lost device reports nothing to error scopes, but its buffers cannot be mapped.
+        buffer.get_mapped_range_mut(..).map_err(|_| Error::DeviceLost)?.copy_from_slice(contents);
+        buffer.unmap();
         Ok(buffer)
     }
 
@@ -108,6 +107,14 @@ impl GpuNorm {
             usage,
             mapped_at_creation,
         }))
+    }
+
+    /// Waits for a submission.
+    pub(crate) async fn finish(&self, submission: wgpu::SubmissionIndex) -> Result<()> {
+        let (sender, receiver) = oneshot_channel();
+        self.queue().on_submitted_work_done(move || drop(sender.send(true)));
+        self.drive(submission, Wait::SOONEST).await?;
+        Mapping(receiver).finish().await
     }
 
     /// Drives the device until a submission is done, so that the maps behind it finish.

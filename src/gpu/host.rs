@@ -52,7 +52,7 @@ impl GpuNorm {
         buffer: impl Into<BufferRange>,
         len: usize,
     ) -> Result<Vec<Moments>> {
-        self.read_records(Operand::Statistics, buffer.into(), len, Wait::Yield).await
+        self.read_back(Operand::Statistics, buffer.into(), len, Wait::Yield).await
     }
 
     /// Like [`read_statistics`](Self::read_statistics), for a buffer of gradient sums.
@@ -64,7 +64,7 @@ impl GpuNorm {
         buffer: impl Into<BufferRange>,
         len: usize,
     ) -> Result<Vec<GradientSums>> {
-        self.read_records(Operand::GradientSums, buffer.into(), len, Wait::Yield).await
+        self.read_back(Operand::GradientSums, buffer.into(), len, Wait::Yield).await
     }
 
     async fn normalize_with<T: Element>(
@@ -98,7 +98,7 @@ impl GpuNorm {
         Ok(plan.strategy())
     }
 
-    async fn read_records<R: bytemuck::Pod>(
+    pub(crate) async fn read_back<R: bytemuck::Pod>(
         &self,
         operand: Operand,
         range: BufferRange,
@@ -164,7 +164,7 @@ impl GpuNorm {
         buffer: impl Into<BufferRange>,
         len: usize,
     ) -> Result<Vec<Moments>> {
-        pollster::block_on(self.read_records(Operand::Statistics, buffer.into(), len, Wait::Block))
+        pollster::block_on(self.read_back(Operand::Statistics, buffer.into(), len, Wait::Block))
     }
 
     /// [`read_gradient_sums`](Self::read_gradient_sums), blocking this thread.
@@ -173,11 +173,6 @@ impl GpuNorm {
         buffer: impl Into<BufferRange>,
         len: usize,
     ) -> Result<Vec<GradientSums>> {
-        pollster::block_on(self.read_records(
-            Operand::GradientSums,
-            buffer.into(),
-            len,
-            Wait::Block,
-        ))
+        pollster::block_on(self.read_back(Operand::GradientSums, buffer.into(), len, Wait::Block))
     }
 }

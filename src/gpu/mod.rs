@@ -1,29 +1,39 @@
 //! The GPU back end.
 //!
-//! It is a thin executor: a [`Plan`]'s dispatches become [`pipelines`] and [`bind`] groups, and those
-//! become commands.
+//! It is a thin executor. A [`Plan`] is [`prepared`] on the device, then [`bound`] to buffers, and then
+//! recorded. [`stream`] does that for host slices, and the [`tuner`] times plans on a [`rig`].
 
 mod adapter;
-mod bind;
+mod bound;
 mod buffers;
 mod faults;
 mod host;
 mod pipelines;
 mod pool;
+mod prepared;
+mod reserve;
+mod rig;
 mod stream;
+mod tuner;
 
 use std::sync::Arc;
 
-pub use bind::Bound;
+pub use bound::Bound;
 pub use buffers::{BufferRange, Buffers};
+#[cfg(feature = "reference")]
+pub(crate) use faults::Wait;
+pub use prepared::Prepared;
+pub use rig::Rig;
+pub use tuner::{Candidate, Tuned};
 
-use crate::{Error, Layer, Pass, Plan, Result, Strategy, Target, TensorDesc};
+use crate::{Choice, Layer, Pass, Plan, Result, Strategy, Target, TensorDesc};
 
 /// Runs normalization layers on one wgpu device.
 ///
 /// It has two levels. [`normalize`](Self::normalize) and [`run`](Self::run) take host slices.
 /// Below them, [`plan`](Self::plan) a layer once, [`bind`](Self::bind) it to your buffers once, and
-/// [`record`](Bound::record) it on every frame.
+/// [`record`](Bound::record) it on every frame. If the buffers or the lengths keep changing,
+/// [`prepare`](Self::prepare) it first.
 ///
 /// Clones are cheap and share their caches. It is `Send + Sync` on native targets.
 ///
@@ -49,13 +59,14 @@ struct Shared {
     capabilities: Target,
     pipelines: pipelines::Pipelines,
     pool: pool::Pool,
+    reserve: reserve::Reserve,
 }
 
 impl GpuNorm {
     /// [`request`](Self::request), blocking this thread.
     ///
     /// # Errors
-    /// [`Error::NoAdapter`], or an error of the device.
+    /// [`Error::NoAdapter`](crate::Error::NoAdapter), or an error of the device.
     #[cfg(not(target_arch = "wasm32"))]
     pub fn new() -> Result<Self> {
         pollster::block_on(Self::request())
@@ -64,20 +75,9 @@ impl GpuNorm {
     /// Opens a device of its own on the adapter that [`find_adapter`](Self::find_adapter) picks.
     ///
     /// # Errors
-    /// [`Error::NoAdapter`], or an error of the device.
+    /// [`Error::NoAdapter`](crate::Error::NoAdapter), or an error of the device.
     pub async fn request() -> Result<Self> {
-        let adapter = &Self::find_adapter().await?;
-        let descriptor = wgpu::DeviceDescriptor {
-            label: Some("gpunorm"),
-            required_features: Self::useful_features(adapter),
-            required_limits: adapter.limits(),
-            ..Default::default()
-        };
-        let (device, queue) = adapter
-            .request_device(&descriptor)
-            .await
-            .map_err(|error| Error::Device(error.to_string()))?;
-        Self::from_device(&device, &queue)
+        Self::from_adapter(&Self::find_adapter().await?).await
     }
 
     /// Borrows an app's device, and works within the features and limits that it was given.
@@ -87,7 +87,7 @@ impl GpuNorm {
     /// what is worth requesting.
     ///
     /// # Errors
-    /// [`Error::Limits`] if the device cannot run compute shaders with four storage buffers.
+    /// [`Error::Limits`](crate::Error::Limits) if the device cannot run compute shaders with four storage buffers.
     #[cfg_attr(
         target_arch = "wasm32",
         expect(clippy::arc_with_non_send_sync, reason = "wgpu is not Send there")
@@ -101,6 +101,7 @@ impl GpuNorm {
             capabilities: target.clone(),
             pipelines: Default::default(),
             pool: Default::default(),
+            reserve: Default::default(),
         };
         Ok(Self { shared: Arc::new(shared), target })
     }
@@ -108,14 +109,19 @@ impl GpuNorm {
     /// A clone that asks for this strategy.
     #[must_use]
     pub fn with_strategy(&self, strategy: Strategy) -> Self {
-        Self { shared: self.shared.clone(), target: Target { strategy, ..self.target.clone() } }
+        self.with_choice(Choice { strategy, ..self.target.choice() })
+    }
+
+    /// A clone that plans with this strategy and tuning, such as [`tune`](Self::tune) found.
+    #[must_use]
+    pub fn with_choice(&self, choice: Choice) -> Self {
+        Self { shared: self.shared.clone(), target: self.target.with_choice(choice) }
     }
 
     /// A clone that plans for a lesser or differently tuned device, to test what would run there.
     ///
     /// # Errors
-    /// [`Error::Limits`] if the target asks for more than this device has.
-    #[doc(hidden)]
+    /// [`Error::Limits`](crate::Error::Limits) if the target asks for more than this device has.
     pub fn with_target(&self, target: Target) -> Result<Self> {
         target.check_minimum()?;
         target.check_within(&self.shared.capabilities)?;
@@ -123,7 +129,6 @@ impl GpuNorm {
     }
 
     /// What this context plans for.
-    #[doc(hidden)]
     pub fn target(&self) -> &Target {
         &self.target
     }
@@ -136,12 +141,6 @@ impl GpuNorm {
     /// The device's queue.
     pub fn queue(&self) -> &wgpu::Queue {
         &self.shared.queue
-    }
-
-    /// How many compiled pipelines are cached. There are never more than 512.
-    #[doc(hidden)]
-    pub fn pipeline_count(&self) -> usize {
-        self.shared.pipelines.len()
     }
 
     /// Plans a pass for this device. It takes microseconds, and touches no GPU state.

@@ -1,39 +1,34 @@
-//! Compiles each variant once, and keeps a bounded number of them.
+//! Compiles each shader once, and keeps a bounded number of them.
 
-use std::collections::HashMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
-use crate::plan::Variant;
+use foldhash::HashMap;
 
-/// Sizes are uniforms, so an app meets dozens of variants, or hundreds if every shape differs.
+use crate::{Dispatch, GpuNorm, Result, Shader};
+
+/// Sizes are uniforms, so an app meets dozens of shaders, or hundreds if every shape differs.
 /// This only guards against the rest.
 const CAPACITY: usize = 512;
 
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub(crate) struct Pipeline {
     pub pipeline: wgpu::ComputePipeline,
     pub layout: wgpu::BindGroupLayout,
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Pipelines {
-    cache: Mutex<Cache>,
-}
+pub(super) struct Pipelines(Mutex<Cache>);
 
 #[derive(Debug, Default)]
 struct Cache {
     /// Each with the time of its last use.
-    entries: HashMap<Variant, (Pipeline, u64)>,
+    entries: HashMap<Shader, (Arc<Pipeline>, u64)>,
     clock: u64,
 }
 
 impl Pipelines {
     fn lock(&self) -> std::sync::MutexGuard<'_, Cache> {
-        self.cache.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn len(&self) -> usize {
-        self.lock().entries.len()
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Forgets everything. After a device error, some entries may be invalid.
@@ -41,71 +36,88 @@ impl Pipelines {
         self.lock().entries.clear();
     }
 
-    pub fn get(&self, device: &wgpu::Device, variant: &Variant) -> Pipeline {
-        let mut cache = self.lock();
-        cache.clock += 1;
-        let now = cache.clock;
-        if let Some((pipeline, used)) = cache.entries.get_mut(variant) {
-            *used = now;
-            return pipeline.clone();
-        }
-        // Other threads go on while this one compiles.
-        drop(cache);
-        let pipeline = compile(device, variant, variant.source_for(device.adapter_info().backend));
-        let entries = &mut self.lock().entries;
+    fn get(&self, shader: &Shader) -> Option<Arc<Pipeline>> {
+        let Cache { entries, clock } = &mut *self.lock();
+        *clock += 1;
+        let (pipeline, used) = entries.get_mut(shader)?;
+        *used = *clock;
+        Some(pipeline.clone())
+    }
+
+    fn insert(&self, shader: Shader, pipeline: Arc<Pipeline>) {
+        let Cache { entries, clock } = &mut *self.lock();
         if entries.len() >= CAPACITY {
             let oldest = entries.values().map(|(_, used)| *used).min();
             entries.retain(|_, (_, used)| Some(*used) != oldest);
         }
-        entries.insert(variant.clone(), (pipeline.clone(), now));
-        pipeline
+        entries.insert(shader, (pipeline, *clock));
     }
 }
 
-#[cfg(test)]
-impl crate::GpuNorm {
-    pub(crate) fn replace_shader(&self, variant: &Variant, source: String) {
-        let pipeline = compile(self.device(), variant, source);
-        self.shared.pipelines.lock().entries.insert(variant.clone(), (pipeline, 0));
+impl GpuNorm {
+    /// The shaders whose pipelines are cached. There are never more than 512.
+    pub fn compiled_shaders(&self) -> Vec<Shader> {
+        self.shared.pipelines.lock().entries.keys().cloned().collect()
     }
-}
 
-fn compile(device: &wgpu::Device, variant: &Variant, source: String) -> Pipeline {
-    let entry_point = variant.kernel.stage.name();
-    let label = format!("gpunorm {entry_point}");
-    let label = Some(label.as_str());
-    let entry = |binding, ty| wgpu::BindGroupLayoutEntry {
-        binding,
-        visibility: wgpu::ShaderStages::COMPUTE,
-        ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
-        count: None,
-    };
-    let storage = variant.owned_bindings().map(|(_, binding)| {
-        let ty = wgpu::BufferBindingType::Storage { read_only: !binding.writable };
-        entry(binding.owner.binding(), ty)
-    });
-    let entries: Vec<_> =
-        [entry(0, wgpu::BufferBindingType::Uniform)].into_iter().chain(storage).collect();
+    pub(super) fn pipeline(&self, dispatch: &Dispatch) -> Result<Arc<Pipeline>> {
+        let backend = || self.device().adapter_info().backend;
+        let cached = self.shared.pipelines.get(&dispatch.shader);
+        cached.map_or_else(|| self.compile(dispatch, &dispatch.shader.wgsl(backend())), Ok)
+    }
 
-    let layout = device
-        .create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries: &entries });
-    let pipeline_layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
-        label,
-        bind_group_layouts: &[Some(&layout)],
-        immediate_size: 0,
-    });
-    let source = wgpu::ShaderSource::Wgsl(source.into());
-    let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-        label,
-        layout: Some(&pipeline_layout),
-        module: &device.create_shader_module(wgpu::ShaderModuleDescriptor { label, source }),
-        entry_point: Some(entry_point),
-        compilation_options: wgpu::PipelineCompilationOptions {
-            constants: &[],
-            // Kernels use only what they have written.
-            zero_initialize_workgroup_memory: false,
-        },
-        cache: None,
-    });
-    Pipeline { pipeline, layout }
+    pub(crate) fn compile(&self, dispatch: &Dispatch, source: &str) -> Result<Arc<Pipeline>> {
+        let storage = dispatch.bindings.iter().map(|binding| {
+            (binding.index, wgpu::BufferBindingType::Storage { read_only: !binding.writable })
+        });
+        let bindings = [(0, wgpu::BufferBindingType::Uniform)].into_iter().chain(storage);
+        let pipeline = self.new_pipeline(dispatch.shader.entry_point(), source, bindings)?;
+        self.shared.pipelines.insert(dispatch.shader.clone(), pipeline.clone());
+        Ok(pipeline)
+    }
+
+    #[cfg_attr(
+        target_arch = "wasm32",
+        expect(clippy::arc_with_non_send_sync, reason = "wgpu is not Send there")
+    )]
+    pub(super) fn new_pipeline(
+        &self,
+        entry_point: &str,
+        source: &str,
+        bindings: impl IntoIterator<Item = (u32, wgpu::BufferBindingType)>,
+    ) -> Result<Arc<Pipeline>> {
+        let (device, label) = (self.device(), format!("gpunorm {entry_point}"));
+        let label = Some(label.as_str());
+        let entry = |(binding, ty)| wgpu::BindGroupLayoutEntry {
+            binding,
+            visibility: wgpu::ShaderStages::COMPUTE,
+            ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
+            count: None,
+        };
+        let entries = &bindings.into_iter().map(entry).collect::<Vec<_>>();
+        self.guarded(|| {
+            let layout = device
+                .create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries });
+            let pipeline_layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
+                label,
+                bind_group_layouts: &[Some(&layout)],
+                immediate_size: 0,
+            });
+            let source = wgpu::ShaderSource::Wgsl(source.into());
+            let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+                label,
+                layout: Some(&pipeline_layout),
+                module: &device
+                    .create_shader_module(wgpu::ShaderModuleDescriptor { label, source }),
+                entry_point: Some(entry_point),
+                compilation_options: wgpu::PipelineCompilationOptions {
+                    constants: &[],
+                    // Kernels use only what they have written.
+                    zero_initialize_workgroup_memory: false,
+                },
+                cache: None,
+            });
+            Ok(Arc::new(Pipeline { pipeline, layout }))
+        })
+    }
 }

@@ -12,7 +12,6 @@ pub(crate) const BUDGET: usize = 512 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Purpose {
     Storage,
-    Uniform,
     /// Mapped whenever it is not in flight.
     Upload,
     ReadBack,
@@ -53,9 +52,7 @@ impl Pool {
     pub fn take(&self, gpu: &GpuNorm, requests: &[Request]) -> Result<Vec<wgpu::Buffer>> {
         let mut idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner);
         let reuse = |request| {
-            Some(idle.iter().rposition(|(kept, _)| kept == request))
-                .flatten()
-                .map(|at| idle.remove(at).1)
+            idle.iter().rposition(|(kept, _)| kept == request).map(|at| idle.remove(at).1)
         };
         let reused: Vec<_> = requests.iter().map(reuse).collect();
         Self::trim(
@@ -68,7 +65,6 @@ impl Pool {
                 Purpose::Storage => {
                     ("gpunorm storage", Usages::STORAGE | Usages::COPY_SRC | Usages::COPY_DST)
                 }
-                Purpose::Uniform => ("gpunorm jobs", Usages::UNIFORM | Usages::COPY_DST),
                 Purpose::Upload => ("gpunorm upload", Usages::MAP_WRITE | Usages::COPY_SRC),
                 Purpose::ReadBack => ("gpunorm read-back", Usages::MAP_READ | Usages::COPY_DST),
             };

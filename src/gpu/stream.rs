@@ -6,14 +6,16 @@
 
 use std::ops::Range;
 
-use super::bind::Bound;
+use super::bound::{Bound, Compiled};
 use super::faults::{Mapping, Wait};
 use super::pool::{BUDGET, Purpose, Request};
-use crate::pass::OperandMap;
-use crate::plan::{Array, Dispatch, Plan, VECTOR_BYTES, Window};
-use crate::problem::{Access, Problem};
-use crate::slices::HostArray;
-use crate::{Error, GpuNorm, Result};
+use super::reserve::Uniforms;
+use crate::Access;
+use crate::operand::OperandMap;
+use crate::plan::{Array, Plan, Step, VECTOR_BYTES, Window};
+use crate::problem::Problem;
+use crate::slices::HostArrays;
+use crate::{Aliasing, Binding, Error, GpuNorm, Operand, Result};
 
 /// Small enough to overlap transfers with work, and large enough to hide the cost of a submission.
 pub(crate) const PIECE_BYTES: usize = 8 << 20;
@@ -44,15 +46,13 @@ fn staged_len(transfers: &[Transfer]) -> usize {
 struct Itinerary {
     submissions: Vec<Submission>,
     requests: Vec<Request>,
-    job_offsets: Vec<u64>,
 }
 
 const SCRATCH: usize = 0;
 const CONSTANTS: usize = 1;
-const JOBS: usize = 2;
 
 /// The caller's arrays that a dispatch binds, each with whether it writes that.
-fn windows_of(dispatch: &Dispatch) -> impl Iterator<Item = (bool, &Window)> {
+fn windows_of(dispatch: &Step) -> impl Iterator<Item = (bool, &Window)> {
     dispatch.operands().filter_map(|(access, array)| match array {
         Array::Operand(window) => Some((access.written, window)),
         _ => None,
@@ -62,7 +62,7 @@ fn windows_of(dispatch: &Dispatch) -> impl Iterator<Item = (bool, &Window)> {
 impl Itinerary {
     fn group_dispatches(plan: &Plan) -> Vec<Submission> {
         let mut submissions: Vec<Submission> = Vec::new();
-        for (index, dispatch) in plan.dispatches.iter().enumerate() {
+        for (index, dispatch) in plan.steps.iter().enumerate() {
             let clashes = |(held, _): &(Window, usize)| {
                 windows_of(dispatch)
                     .any(|(_, window)| window.operand == held.operand && window != held)
@@ -82,16 +82,15 @@ impl Itinerary {
         submissions
     }
 
-    fn new(plan: &Plan, job_bytes: usize, job_offsets: Vec<u64>) -> Result<Self> {
+    fn new(plan: &Plan) -> Result<Self> {
         let request =
             |purpose, bytes| Request::new(purpose, bytes, plan.target.limits.max_buffer_size);
         let padded = |window: &Window| window.bytes.len().next_multiple_of(VECTOR_BYTES);
         let mut submissions = Self::group_dispatches(plan);
 
         let mut requests = vec![
-            request(Purpose::Storage, plan.bytes_of(&Array::Scratch)),
-            request(Purpose::Storage, plan.bytes_of(&Array::Constants)),
-            request(Purpose::Uniform, job_bytes),
+            request(Purpose::Storage, plan.bytes_of(Operand::Scratch)),
+            request(Purpose::Storage, plan.bytes_of(Operand::Constants)),
         ];
 
         // Each operand has a ring of buffers, each as large as its largest window.
@@ -128,7 +127,7 @@ impl Itinerary {
                     if access == Access::Read { slots } else { 1 },
                     &mut requests,
                 );
-                let written = plan.dispatches[dispatches.clone()]
+                let written = plan.steps[dispatches.clone()]
                     .iter()
                     .any(|dispatch| windows_of(dispatch).any(|bound| bound == (true, window)));
                 for (transfers, needed) in [
@@ -155,7 +154,7 @@ impl Itinerary {
                 most(|submission| staged_len(&submission.downloads)),
             ));
         }
-        Ok(Self { submissions, requests, job_offsets })
+        Ok(Self { submissions, requests })
     }
 
     /// The upload and read-back buffers of a submission.
@@ -206,7 +205,7 @@ impl Transfer {
     ) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
         let Window { operand, elements, bytes } = &self.window;
         let need = host.need(*operand);
-        let size = need.element_size;
+        let size = need.element_size();
         let first = self.staged.start + elements.start * size - bytes.start;
         need.view.stretches(elements.clone()).map(move |(distance, stretch)| {
             let start = first + distance * size;
@@ -227,27 +226,26 @@ impl GpuNorm {
         &self,
         plan: &Plan,
         host: &Problem,
-        arrays: &mut OperandMap<HostArray<'_>>,
+        arrays: &mut HostArrays<'_>,
         wait: Wait,
     ) -> Result<()> {
-        let (jobs, job_offsets) = self.job_bytes(plan);
-        let itinerary = Itinerary::new(plan, jobs.len(), job_offsets)?;
+        let itinerary = Itinerary::new(plan)?;
         let prepare = || {
             let buffers = self.shared.pool.take(self, &itinerary.requests)?;
-            let constants = plan.constants.contents(&plan.problem);
-            self.queue().write_buffer(&buffers[CONSTANTS], 0, bytemuck::cast_slice(&constants));
-            self.queue().write_buffer(&buffers[JOBS], 0, &jobs);
-            Ok(buffers)
+            self.queue().write_buffer(&buffers[CONSTANTS], 0, &plan.constants());
+            Ok((buffers, self.upload_uniforms(plan)?))
         };
-        let buffers = self.scoped(prepare).await?;
+        let (buffers, Some(uniforms)) = self.scoped(prepare).await? else { return Ok(()) };
 
         let mut in_flight: Option<InFlight> = None;
         for index in 0..=itinerary.submissions.len() {
             let mut next = None;
             if index < itinerary.submissions.len() {
                 next = Some(
-                    self.scoped(|| self.submit(plan, host, arrays, &itinerary, &buffers, index))
-                        .await?,
+                    self.scoped(|| {
+                        self.submit(plan, host, arrays, &itinerary, (&buffers, &uniforms), index)
+                    })
+                    .await?,
                 );
             }
             let Some(InFlight { index, submitted, maps }) = std::mem::replace(&mut in_flight, next)
@@ -270,9 +268,9 @@ impl GpuNorm {
         &self,
         plan: &Plan,
         host: &Problem,
-        arrays: &OperandMap<HostArray<'_>>,
+        arrays: &HostArrays<'_>,
         itinerary: &Itinerary,
-        buffers: &[wgpu::Buffer],
+        (buffers, uniforms): (&[wgpu::Buffer], &Uniforms),
         index: usize,
     ) -> Result<InFlight> {
         let Submission { dispatches, windows, uploads, downloads } = &itinerary.submissions[index];
@@ -301,22 +299,18 @@ impl GpuNorm {
         drop(view);
         upload.unmap();
 
-        let locate = |array: &Array| {
-            let buffer = match array {
-                Array::Operand(window) => {
-                    let held = windows.iter().find(|(held, _)| held == window);
-                    held.expect("a submission holds its windows").1
-                }
-                Array::Constants => CONSTANTS,
-                Array::Scratch => SCRATCH,
-            };
-            (&buffers[buffer], 0)
+        // Each window starts its own buffer.
+        let locate = |binding: &Binding| {
+            let held = windows.iter().find(|(window, _)| window.operand == binding.operand);
+            let other = if binding.operand == Operand::Scratch { SCRATCH } else { CONSTANTS };
+            (&buffers[held.map_or(other, |&(_, buffer)| buffer)], 0)
         };
         let bind = |index: usize| {
-            let job = (&buffers[JOBS], itinerary.job_offsets[index]);
-            self.bind_dispatch(plan, &plan.dispatches[index], job, locate)
+            let dispatch = plan.dispatch(&plan.steps[index], &Aliasing::default());
+            Ok(Compiled::new(self, dispatch)?.bind(self.device(), uniforms.block(index), locate))
         };
-        Bound { dispatches: dispatches.clone().map(bind).collect() }.record(&mut encoder);
+        Bound { dispatches: dispatches.clone().map(bind).collect::<Result<_>>()? }
+            .record(&mut encoder);
         for Transfer { buffer, staged, .. } in downloads {
             encoder.copy_buffer_to_buffer(
                 &buffers[*buffer],
@@ -339,7 +333,7 @@ fn download(
     submission: &Submission,
     read_back: &wgpu::Buffer,
     host: &Problem,
-    arrays: &mut OperandMap<HostArray<'_>>,
+    arrays: &mut HostArrays<'_>,
 ) -> Result<()> {
     let view = read_back
         .get_mapped_range(..staged_len(&submission.downloads).max(VECTOR_BYTES) as u64)

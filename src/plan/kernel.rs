@@ -195,7 +195,7 @@ pub(crate) struct TermUse {
 
 /// How a kernel reaches one operand.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Access {
+pub(crate) struct OperandUse {
     pub role: Role,
     pub format: Format,
     pub spread: Spread,
@@ -217,5 +217,5 @@ pub(crate) struct Kernel {
     pub flags: Flags,
     /// Steps of a team's sum that are shuffles within a subgroup.
     pub shuffles: u32,
-    pub operands: Vec<Access>,
+    pub operands: Vec<OperandUse>,
 }

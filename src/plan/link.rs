@@ -1,4 +1,4 @@
-//! Links the WESL files in `shaders/` into the WGSL module of one variant.
+//! Links the WESL files in `shaders/` into the WGSL module of one [`Shader`].
 //!
 //! WESL resolves imports and `@if`. What is generated here is only the value of each `override`, the
 //! access mode of each binding, and the unrolling of loops that count up to such a value.
@@ -12,8 +12,8 @@ use wesl::syntax::{
 };
 use wesl::{CompileOptions, Features, Mangler, ModulePath, ResolveError, Resolver};
 
-use super::kernel::{Access, Format, Kernel, Spread, Stage, TermUse};
-use super::variant::{Binding, Cell, Variant};
+use super::kernel::{Flag, Format, Kernel, OperandUse, Spread, Stage, TermUse};
+use super::program::{Cell, Declaration as Binding, Shader};
 
 macro_rules! files {
     ($($path:literal),* $(,)?) => {
@@ -36,24 +36,38 @@ fn file(path: &str) -> Option<&'static str> {
     FILES.iter().find(|file| file.0 == path).map(|file| file.1)
 }
 
-impl Variant {
-    /// The whole WGSL text.
-    pub fn source(&self) -> String {
-        let flags = self.flags().into_iter().map(|flag| (flag, true.into())).collect();
+impl Shader {
+    /// The name of its only entry point, and of its file in `shaders/`.
+    pub fn entry_point(&self) -> &'static str {
+        self.kernel.stage.name()
+    }
+
+    /// Invocations in a workgroup.
+    pub fn workgroup_size(&self) -> u32 {
+        self.kernel.shape.workgroup as u32
+    }
+
+    /// The whole text, with the guards that this back end's compilers need. The workgroup memory
+    /// need not be zeroed.
+    pub fn wgsl(&self, backend: wgpu::Backend) -> String {
+        let guard = (backend == wgpu::Backend::Gl).then(|| Flag::RegroupsSums.name().into());
+        let flags = self.flags().into_iter().chain(guard).map(|flag| (flag, true.into())).collect();
         let features = Features { flags, ..Features::default() };
         let options = CompileOptions { features, validate: false, ..CompileOptions::default() };
         let root = "package::kernel".parse().expect("the path is valid");
-        wesl::compile(&root, self, &ByModule, &options)
+        wesl::compile(&root, &Files(self), &ByModule, &options)
             .unwrap_or_else(|error| panic!("the shaders link for every variant: {error}"))
             .to_string()
     }
 
-    fn operands(&self) -> impl Iterator<Item = (&Access, Option<Binding>)> {
-        self.kernel.operands.iter().zip(self.bindings.iter().copied())
+    fn operands(&self) -> impl Iterator<Item = (&OperandUse, Option<Binding>)> {
+        self.kernel.operands.iter().zip(self.declarations.iter().copied())
     }
 
-    pub(super) fn flags(&self) -> Vec<String> {
-        let Kernel { shape, flags, shuffles, .. } = self.kernel;
+    /// The `@if` flags that are set, which say what paths it has. `shaders/parts/variant.wesl`
+    /// explains them.
+    pub fn flags(&self) -> Vec<String> {
+        let Kernel { shape, flags, shuffles, .. } = *self.kernel;
         let of_shape =
             [("columns", shape.columns), ("ragged", shape.ragged), ("subgroups", shuffles > 0)];
         let of_shape = of_shape.into_iter().filter(|flag| flag.1).map(|flag| flag.0);
@@ -87,8 +101,8 @@ impl Variant {
     }
 
     /// The values of the `override`s that are numbers.
-    fn constants(&self, operand: Option<&Access>) -> HashMap<&'static str, usize> {
-        let Kernel { stage, shape, shuffles, ref operands, .. } = self.kernel;
+    fn constants(&self, operand: Option<&OperandUse>) -> HashMap<&'static str, usize> {
+        let Kernel { stage, shape, shuffles, ref operands, .. } = *self.kernel;
         let through_memory = (shape.team >> shuffles).ilog2();
         let levels = through_memory.div_ceil(3);
         let stored = (1..=if stage == Stage::Normalize { shape.slots } else { 4 })
@@ -121,7 +135,7 @@ impl Variant {
             ("RADIX", 1 << through_memory.div_ceil(levels.max(1))),
             ("JOB_TERMS", usize::from(terms.max().unwrap_or(0)) + 1),
         ]);
-        if let Some(Access { role, terms, width, .. }) = operand {
+        if let Some(OperandUse { role, terms, width, .. }) = operand {
             all.extend([
                 ("NUMBER", *role as usize),
                 ("TERMS", terms.len()),
@@ -132,7 +146,7 @@ impl Variant {
     }
 
     /// The operand that a module is a copy for.
-    fn operand_of(&self, path: &ModulePath) -> Option<(&Access, Option<Binding>)> {
+    fn operand_of(&self, path: &ModulePath) -> Option<(&OperandUse, Option<Binding>)> {
         let [folder, name] = &path.components[..] else { return None };
         let is_copy = matches!(&**folder, "operands" | "cells");
         self.operands().find(|(access, _)| is_copy && access.role.name() == name)
@@ -140,7 +154,7 @@ impl Variant {
 
     fn kernel_text(&self) -> Option<String> {
         let mut text = file(self.kernel.stage.name())?.to_owned();
-        for (_, Binding { owner, writable, .. }) in self.owned_bindings() {
+        for &Binding { owner, writable, .. } in self.declarations.iter().flatten() {
             let declared = |writable| {
                 format!(
                     "{}> {}_buffer:",
@@ -154,10 +168,13 @@ impl Variant {
     }
 }
 
-impl Resolver for Variant {
+/// The files of `shaders/`, as one shader sees them.
+struct Files<'a>(&'a Shader);
+
+impl Resolver for Files<'_> {
     fn resolve_source<'a>(&'a self, path: &ModulePath) -> Result<Cow<'a, str>, ResolveError> {
         let name = path.components.join("/");
-        let text = match self.operand_of(path) {
+        let text = match self.0.operand_of(path) {
             Some((access, binding)) => {
                 let template =
                     if name.starts_with("cells") { "parts/cells" } else { "parts/operand" };
@@ -167,7 +184,7 @@ impl Resolver for Variant {
                     text.replace("this", access.role.name()).into()
                 })
             }
-            None if name == "kernel" => self.kernel_text().map(Cow::from),
+            None if name == "kernel" => self.0.kernel_text().map(Cow::from),
             None => file(&name).map(Cow::from),
         };
         text.ok_or_else(|| ResolveError::ModuleNotFound(path.clone(), "not in this variant".into()))
@@ -177,8 +194,8 @@ impl Resolver for Variant {
         let source = self.resolve_source(path)?;
         let located = |error| wesl::Diagnostic::from(error).with_source(source.to_string());
         let mut module: TranslationUnit = source.parse().map_err(located)?;
-        let operand = self.operand_of(path).map(|(access, _)| access);
-        let constants = self.constants(operand);
+        let operand = self.0.operand_of(path).map(|(access, _)| access);
+        let constants = self.0.constants(operand);
         for declaration in &mut module.global_declarations {
             match declaration.node_mut() {
                 GlobalDeclaration::Declaration(constant)

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use super::Target;
 use super::kernel::Format;
-use crate::pass::OperandMap;
+use crate::operand::OperandMap;
 use crate::problem::Problem;
-use crate::{Lengths, Operand, Param, Pass};
+use crate::{Lengths, Operand, Param};
 
 /// Bytes in the widest load or store.
 pub(crate) const VECTOR_BYTES: usize = 16;
@@ -47,12 +47,16 @@ impl Location {
         target: &Target,
     ) -> Self {
         let need = problem.need(operand);
-        let (view, size) = (&need.view, need.element_size);
+        let (view, size) = (&need.view, need.element_size());
         let start = view.address(elements.start) * size / target.alignment() * target.alignment();
         let bytes = start..(view.address(elements.end - 1) + 1) * size;
         Self {
             array: Array::Operand(Window { operand, elements, bytes }),
-            format: need.dtype.map_or(Format::Record, Format::Float),
+            format: if size == 16 {
+                Format::Record
+            } else {
+                need.dtype.map_or(Format::WORD, Format::Float)
+            },
             origin: view.offset.wrapping_sub(start / size),
         }
     }
@@ -84,7 +88,7 @@ impl Scratch {
     }
 }
 
-/// The layout of the parameters that came from the host.
+/// The layout of the parameters that came from the host. It depends on the layer alone.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Constants {
     /// In words.
@@ -95,22 +99,22 @@ pub(crate) struct Constants {
 impl Constants {
     pub(super) fn new(problem: &Problem) -> Self {
         let mut constants = Self::default();
-        for (operand, words) in Self::arrays(problem) {
+        for (operand, bytes) in Self::arrays(problem) {
             constants.starts.insert(operand, constants.bytes / 4);
-            constants.bytes += size_of_val(words).next_multiple_of(VECTOR_BYTES);
+            constants.bytes += bytes.len().next_multiple_of(VECTOR_BYTES);
         }
         constants
     }
 
-    fn arrays(problem: &Problem) -> impl Iterator<Item = (Operand, &[u32])> {
+    fn arrays(problem: &Problem) -> impl Iterator<Item = (Operand, &[u8])> {
         let params = problem.params().filter_map(|(operand, param)| match param {
-            Param::Values(values) if problem.pass != Pass::Statistics => {
-                Some((operand, bytemuck::cast_slice(values)))
-            }
+            Param::Values(values) => Some((operand, bytemuck::cast_slice(values))),
             _ => None,
         });
         params.chain(match &problem.layer.lengths {
-            Some(Lengths::Values(lengths)) => Some((Operand::Lengths, &lengths[..])),
+            Some(Lengths::Values(lengths)) => {
+                Some((Operand::Lengths, bytemuck::cast_slice(lengths)))
+            }
             _ => None,
         })
     }
@@ -120,11 +124,11 @@ impl Constants {
         self.starts.iter().map(|(operand, &start)| (operand, start))
     }
 
-    pub fn contents(&self, problem: &Problem) -> Vec<u32> {
-        let mut all = Vec::with_capacity(self.bytes / 4);
-        for (_, words) in Self::arrays(problem).filter(|_| self.bytes > 0) {
-            all.extend_from_slice(words);
-            all.resize(all.len().next_multiple_of(VECTOR_BYTES / 4), 0);
+    pub(super) fn contents(&self, problem: &Problem) -> Vec<u8> {
+        let mut all = Vec::with_capacity(self.bytes);
+        for (_, bytes) in Self::arrays(problem) {
+            all.extend_from_slice(bytes);
+            all.resize(all.len().next_multiple_of(VECTOR_BYTES), 0);
         }
         all
     }

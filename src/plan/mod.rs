@@ -1,17 +1,21 @@
 //! Turns a validated problem into dispatches. Nothing here touches a device.
 //!
 //! The tensor is cut into pieces that fit a binding. [`schedule`] orders the stages over those
-//! pieces, [`tiling`] shares a piece among invocations as a [`Tuning`] advises, and [`dispatch`] makes
-//! a kernel and its uniform block of that. [`link`] turns a kernel into WGSL.
+//! pieces, [`tiling`] shares a piece among invocations as a [`Tuning`] advises and [`limits`] allows,
+//! and [`step`] makes a kernel and its uniform block of that. [`program`] declares the bindings to suit
+//! the buffers, and [`link`] writes the WGSL.
 
 mod addressing;
-mod catalogue;
-mod dispatch;
+mod aliasing;
+mod choice;
 mod kernel;
+mod limits;
 mod link;
 mod memory;
 mod operands;
+mod program;
 mod schedule;
+mod step;
 mod target;
 mod tensors;
 #[cfg(test)]
@@ -20,25 +24,28 @@ mod tiling;
 mod totals;
 mod tuning;
 mod uniform;
-mod variant;
 
-pub use catalogue::{ShaderVariant, shader_variants};
-pub(crate) use dispatch::Dispatch;
+pub use aliasing::Aliasing;
+pub use choice::Choice;
 pub(crate) use memory::{Array, VECTOR_BYTES, Window};
-pub(crate) use target::useful_features;
+pub(crate) use program::overwrites_input;
+pub use program::{Binding, Dispatch, Shader};
+pub(crate) use step::Step;
+pub(crate) use target::subgroup_feature;
 pub use target::{Strategy, Target};
 pub use tuning::Tuning;
-pub(crate) use variant::{Placement, Variant};
 
 use self::memory::{Constants, Location};
 use self::schedule::{Misfit, Schedule};
-use crate::problem::{Access, Problem};
-use crate::{Error, Layer, Operand, Pass, Result, TensorDesc};
+use crate::Access;
+use crate::problem::Problem;
+use crate::{Error, Layer, Operand, OperandDesc, Pass, Result, TensorDesc};
 
 /// Bounds the time and memory that planning takes.
 const MAX_PIECES: usize = 1 << 14;
 
 /// The dispatches for one pass of a layer over one tensor: plain data, made without a device.
+/// [`program`](Self::program) gives them in full.
 ///
 /// ```
 /// use gpunorm::{DType, Layer, Pass, Plan, Strategy, Target, TensorDesc};
@@ -53,8 +60,11 @@ const MAX_PIECES: usize = 1 << 14;
 pub struct Plan {
     pub(crate) problem: Problem,
     pub(crate) target: Target,
-    pub(crate) constants: Constants,
-    pub(crate) dispatches: Vec<Dispatch>,
+    constants: Constants,
+    pub(crate) steps: Vec<Step>,
+    /// What runs instead if the output overwrites the input, which a cooperating workgroup may read
+    /// at any time.
+    pub(crate) in_place: Option<Box<Self>>,
     scratch_bytes: usize,
     /// Pieces that are reduced before the first of them is read again.
     pub(crate) cluster_len: usize,
@@ -73,19 +83,25 @@ impl Plan {
     pub(crate) fn in_pieces(problem: Problem, target: &Target, piece_bytes: usize) -> Result<Self> {
         target.check_minimum()?;
         let mut plan = Self {
+            target: Target { tuning: target.tuning.in_range(), ..target.clone() },
+            constants: Constants::new(&problem),
             problem,
-            target: target.clone(),
-            constants: Constants::default(),
-            dispatches: Vec::new(),
+            steps: Vec::new(),
+            in_place: None,
             scratch_bytes: 0,
             cluster_len: 1,
         };
         plan.check_small_arrays()?;
         if plan.problem.geometry.size.len() == 0 {
-            plan.dispatches = plan.zero_results();
+            plan.steps = plan.zero_results();
         } else {
-            plan.constants = Constants::new(&plan.problem);
-            (plan.dispatches, plan.scratch_bytes, plan.cluster_len) = plan.search(piece_bytes)?;
+            (plan.steps, plan.scratch_bytes, plan.cluster_len) = plan.search(piece_bytes)?;
+        }
+        if plan.steps.iter().any(|step| step.strategy() == Some(Strategy::Cooperative)) {
+            let alone = Target { cooperates: false, ..target.clone() };
+            let in_place = Self::in_pieces(plan.problem.clone(), &alone, piece_bytes)?;
+            plan.scratch_bytes = plan.scratch_bytes.max(in_place.scratch_bytes);
+            plan.in_place = Some(Box::new(in_place));
         }
         Ok(plan)
     }
@@ -103,22 +119,22 @@ impl Plan {
             operand.is_tensor() || (by_set.contains(&operand) && !is_empty)
         };
         let whole = self.problem.needs.iter().filter(|&(operand, _)| !is_cut(operand));
-        let mut sizes = whole.map(|(_, need)| need.view.span.saturating_mul(need.element_size));
+        let mut sizes = whole.map(|(_, need)| need.view.span.saturating_mul(need.element_size()));
         let most = self.target.binding_bytes();
-        if Constants::new(&self.problem).bytes > most || sizes.any(|bytes| bytes > most) {
+        if self.constants.bytes > most || sizes.any(|bytes| bytes > most) {
             return Err(Error::TooLarge("the parameters do not fit one binding"));
         }
         Ok(())
     }
 
     /// An empty tensor has empty statistics and zero gradients.
-    fn zero_results(&self) -> Vec<Dispatch> {
+    fn zero_results(&self) -> Vec<Step> {
         let Self { problem, target, .. } = self;
         let results = problem
             .needs
             .iter()
             .filter(|(_, need)| need.access == Access::Write && need.view.span > 0);
-        let zero = |(operand, need): (Operand, &crate::problem::Need)| {
+        let zero = |(operand, need): (Operand, &OperandDesc)| {
             operands::copy(None, Location::whole(problem, operand, target), need.view.span, target)
         };
         // An empty shard still follows the statistics of its batch.
@@ -131,7 +147,7 @@ impl Plan {
     }
 
     /// Halves the pieces until their windows and their scratch fit.
-    fn search(&self, piece_bytes: usize) -> Result<(Vec<Dispatch>, usize, usize)> {
+    fn search(&self, piece_bytes: usize) -> Result<(Vec<Step>, usize, usize)> {
         let Self { problem, target, constants, .. } = self;
         let (size, whole) = (problem.dtype.size(), problem.geometry.size.len());
         // The window of a later piece starts at an aligned offset before it.
@@ -148,11 +164,11 @@ impl Plan {
                 break;
             }
             match Schedule::run((problem, target, constants), &cut, is_staged, piece_bytes) {
-                Ok((dispatches, scratch_bytes)) => {
+                Ok((steps, scratch_bytes)) => {
                     let reads_twice = (problem.computes_moments() || problem.computes_sums())
                         && !matches!(problem.pass, Pass::Statistics | Pass::GradientSums(_));
                     return Ok((
-                        dispatches,
+                        steps,
                         scratch_bytes,
                         if reads_twice { cut.cluster_len() } else { 1 },
                     ));
@@ -169,17 +185,38 @@ impl Plan {
     /// What will run: never [`Strategy::Auto`], and [`Strategy::Split`] if a forced strategy cannot
     /// serve the shape. Passes that do not reduce and normalize together count as split.
     pub fn strategy(&self) -> Strategy {
-        self.dispatches.iter().find_map(Dispatch::strategy).unwrap_or(Strategy::Split)
+        self.steps.iter().find_map(Step::strategy).unwrap_or(Strategy::Split)
+    }
+
+    /// The plan that runs if the output overwrites the input. It is this one, unless that is
+    /// cooperative.
+    pub fn in_place(&self) -> &Self {
+        self.in_place.as_deref().unwrap_or(self)
+    }
+
+    /// The strategy that was asked for, and the tuning.
+    pub fn choice(&self) -> Choice {
+        self.target.choice()
     }
 
     /// How many dispatches [`Bound::record`](crate::Bound::record) records.
     pub fn dispatches(&self) -> usize {
-        self.dispatches.len()
+        self.steps.len()
     }
 
-    /// How many bytes of the tensors are read and written. A copy moves two tensors' worth.
+    /// How many bytes of the tensors all dispatches read and write. A copy moves two tensors' worth.
     pub fn bytes_moved(&self) -> u64 {
-        self.dispatches.iter().map(|dispatch| dispatch.bytes_moved as u64).sum()
+        self.steps.iter().map(|step| step.bytes_moved as u64).sum()
+    }
+
+    /// The arrays that the caller must give.
+    pub fn operands(&self) -> impl Iterator<Item = &OperandDesc> {
+        self.problem.needs.values()
+    }
+
+    /// The contents of [`Operand::Constants`]: the parameters that the layer holds.
+    pub fn constants(&self) -> Vec<u8> {
+        self.constants.contents(&self.problem)
     }
 
     /// How many bytes to allocate for an operand, strides included, or `None` if the pass does not
@@ -195,11 +232,9 @@ impl Plan {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn buffer_size(&self, operand: Operand) -> Option<u64> {
-        if operand == Operand::Scratch {
-            return Some(self.scratch_size());
-        }
-        let need = self.problem.needs.get(operand)?;
-        Some((need.view.span * need.element_size).max(1).next_multiple_of(VECTOR_BYTES) as u64)
+        let is_used =
+            self.problem.uses(operand) || matches!(operand, Operand::Scratch | Operand::Constants);
+        is_used.then(|| self.bytes_of(operand).max(1).next_multiple_of(VECTOR_BYTES) as u64)
     }
 
     /// How many bytes a buffer given to [`Buffers::scratch`](crate::Buffers::scratch) needs.
@@ -207,16 +242,12 @@ impl Plan {
         self.scratch_bytes.max(VECTOR_BYTES) as u64
     }
 
-    /// How many bytes of an array a dispatch binds.
-    pub(crate) fn bytes_of(&self, array: &Array) -> usize {
-        match array {
-            Array::Operand(window) => window.bytes.len(),
-            Array::Constants => self.constants.bytes,
-            Array::Scratch => self.scratch_bytes,
+    /// The least size of an operand that the pass uses, in whole words.
+    pub(crate) fn bytes_of(&self, operand: Operand) -> usize {
+        match operand {
+            Operand::Constants => self.constants.bytes,
+            Operand::Scratch => self.scratch_bytes,
+            _ => self.problem.need(operand).bytes().next_multiple_of(4),
         }
-    }
-
-    pub(crate) fn binds(&self, array: &Array) -> bool {
-        self.dispatches.iter().flat_map(Dispatch::operands).any(|(_, bound)| bound == array)
     }
 }

@@ -4,14 +4,15 @@ use std::ops::Range;
 
 use super::Target;
 use super::addressing::Frame;
-use super::dispatch::{Builder, Dispatch};
 use super::kernel::{Flag, Format, Role, Stage};
 use super::memory::{Array, Constants, Location, Scratch};
+use super::step::{Builder, Step};
 use super::tiling::Tiling;
 use super::uniform::Numbers;
+use crate::Access;
 use crate::geometry::Piece;
-use crate::pass::OperandMap;
-use crate::problem::{Access, Problem};
+use crate::operand::OperandMap;
+use crate::problem::Problem;
 use crate::tensor::Axis;
 use crate::{Activation, Operand, Param};
 
@@ -28,7 +29,7 @@ pub(super) fn copy(
     destination: Location,
     len: usize,
     target: &Target,
-) -> Dispatch {
+) -> Step {
     let mut builder = Builder::new(Stage::Copy, Tiling::flat(Frame::flat(len), 1, target));
     let axes = [Axis { size: len, stride: 1 }];
     match source {
@@ -45,7 +46,7 @@ pub(super) fn update_running(
     target: &Target,
     sets: &Range<usize>,
     statistics: &Location,
-) -> Option<Dispatch> {
+) -> Option<Step> {
     let running = problem.running()?;
     let mut builder =
         Builder::new(Stage::UpdateRunning, Tiling::flat(Frame::flat(sets.len()), 1, target));
@@ -83,7 +84,7 @@ impl<'a> Operands<'a> {
     }
 
     /// Moves the parameters into the scratch, so that one binding serves for them all.
-    pub fn stage(&mut self, constants: &Constants, scratch: &mut Scratch) -> Vec<Dispatch> {
+    pub fn stage(&mut self, constants: &Constants, scratch: &mut Scratch) -> Vec<Step> {
         let mut copies = Vec::new();
         let mut copy_in = |array: Array, bytes: usize| {
             let (source, words) =

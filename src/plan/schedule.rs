@@ -3,16 +3,17 @@
 use std::ops::Range;
 
 use super::addressing::Frame;
-use super::dispatch::{Builder, Dispatch};
 use super::kernel::{Flag, Format, Role, Stage};
 use super::memory::{Array, Constants, Location, Scratch, VECTOR_BYTES};
 use super::operands::{Operands, copy, update_running};
+use super::step::{Builder, Step};
 use super::tiling::{Partials, Tiler, Tiling};
 use super::totals::{Merge, Share, Totals};
 use super::{Strategy, Target, tensors};
+use crate::Access;
 use crate::Operand;
 use crate::geometry::{Cut, Scope, Spanned};
-use crate::problem::{Access, Problem};
+use crate::problem::Problem;
 
 /// Why a schedule is not possible.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,7 +37,7 @@ pub(super) struct Schedule<'a> {
     operands: Operands<'a>,
     gradients: Vec<Totals>,
     scratch: Scratch,
-    dispatches: Vec<Dispatch>,
+    steps: Vec<Step>,
 }
 
 /// The records of the sets that are being worked on, each array indexed by a set's number.
@@ -52,11 +53,10 @@ impl<'a> Schedule<'a> {
         cut: &'a Cut,
         is_staged: bool,
         piece_bytes: usize,
-    ) -> Fits<(Vec<Dispatch>, usize)> {
+    ) -> Fits<(Vec<Step>, usize)> {
         let (mut operands, mut scratch) =
             (Operands::new(problem, target, constants), Scratch::default());
-        let dispatches =
-            if is_staged { operands.stage(constants, &mut scratch) } else { Vec::new() };
+        let steps = if is_staged { operands.stage(constants, &mut scratch) } else { Vec::new() };
         let mut gradients = Vec::new();
         for (role, operand, param) in [
             (Role::GradScale, Operand::GradScale, &problem.layer.scale),
@@ -80,7 +80,7 @@ impl<'a> Schedule<'a> {
             operands,
             gradients,
             scratch,
-            dispatches,
+            steps,
         };
         for index in 0..cut.clusters() {
             let before = schedule.scratch.used;
@@ -89,20 +89,20 @@ impl<'a> Schedule<'a> {
         }
         let last = schedule.gradients.iter().filter_map(Totals::last_merge).collect();
         schedule.merge(last)?;
-        Ok((schedule.dispatches, schedule.scratch.most))
+        Ok((schedule.steps, schedule.scratch.most))
     }
 
-    fn push(&mut self, dispatch: Dispatch) -> Fits {
+    fn push(&mut self, step: Step) -> Fits {
         let most = self.target.binding_bytes();
         let is_long =
             |array: &Array| matches!(array, Array::Operand(window) if window.bytes.len() > most);
-        if dispatch.binding_count() > self.target.storage_buffers() {
+        if step.binding_count() > self.target.storage_buffers() {
             return Err(Misfit::Bindings);
         }
-        if self.scratch.most > most || dispatch.arrays.iter().flatten().any(is_long) {
+        if self.scratch.most > most || step.arrays.iter().flatten().any(is_long) {
             return Err(Misfit::Size);
         }
-        self.dispatches.push(dispatch);
+        self.steps.push(step);
         Ok(())
     }
 
@@ -143,7 +143,7 @@ impl<'a> Schedule<'a> {
         let update = records
             .statistics
             .and_then(|statistics| update_running(problem, target, &sets, &statistics));
-        copies_out.into_iter().chain(update).try_for_each(|dispatch| self.push(dispatch))
+        copies_out.into_iter().chain(update).try_for_each(|step| self.push(step))
     }
 
     /// Finds a place for the sets' records, if the caller gives them or the pass needs them. A copy
@@ -153,7 +153,7 @@ impl<'a> Schedule<'a> {
         operand: Operand,
         is_needed: bool,
         sets: &Range<usize>,
-        copies_out: &mut Vec<Dispatch>,
+        copies_out: &mut Vec<Step>,
     ) -> Fits<Option<Location>> {
         let Self { problem, target, .. } = *self;
         let given =
@@ -376,8 +376,8 @@ impl<'a> Schedule<'a> {
     fn merge(&mut self, mut merges: Vec<Merge>) -> Fits {
         Merge::pair_up(&mut merges);
         for merge in merges {
-            for dispatch in merge.dispatches(&mut self.scratch, self.target) {
-                self.push(dispatch)?;
+            for step in merge.steps(&mut self.scratch, self.target) {
+                self.push(step)?;
             }
         }
         Ok(())

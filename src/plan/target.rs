@@ -1,7 +1,7 @@
 //! What a plan is made for.
 
 use super::memory::VECTOR_BYTES;
-use super::{Tuning, uniform};
+use super::{Choice, Tuning, uniform};
 use crate::{Error, Result};
 
 /// How a layer's three stages are dispatched. Every strategy gives the right answer.
@@ -28,9 +28,13 @@ pub enum Strategy {
     /// chip.
     Fused,
     /// Like `Auto`, but a forward pass on a hardware GPU also takes one read and one write for
-    /// contiguous sets of up to 16 MiB, which several workgroups hold between them. Such a plan
-    /// cannot be bound in place. Direct3D 12 gets `Auto`.
+    /// contiguous sets of up to 16 MiB, which several workgroups hold between them. Bound in place,
+    /// and on Direct3D 12, those are split.
     Cooperative,
+}
+
+impl Strategy {
+    pub(crate) const ALL: [Self; 4] = [Self::Auto, Self::Split, Self::Fused, Self::Cooperative];
 }
 
 impl std::fmt::Display for Strategy {
@@ -52,12 +56,10 @@ pub struct Target {
     /// The limits to stay within.
     pub limits: wgpu::Limits,
     /// The least size of a subgroup, or 1 if kernels must not use subgroups.
-    #[doc(hidden)]
     pub subgroup_size: usize,
     /// Whether the device can compile the cooperative kernel.
-    #[doc(hidden)]
     pub cooperates: bool,
-    #[doc(hidden)]
+    /// How work is shared out.
     pub tuning: Tuning,
     /// The strategy to ask for.
     pub strategy: Strategy,
@@ -75,18 +77,16 @@ impl Default for Target {
     }
 }
 
-/// naga's HLSL does not supply subgroup builtins that are members of a struct, as ours are.
-pub(crate) fn useful_features(backend: wgpu::Backend) -> wgpu::Features {
+/// The feature with which kernels may use subgroups. naga's HLSL does not supply subgroup builtins
+/// that are members of a struct, as ours are.
+pub(crate) fn subgroup_feature(backend: wgpu::Backend) -> wgpu::Features {
     if backend == wgpu::Backend::Dx12 { wgpu::Features::empty() } else { wgpu::Features::SUBGROUP }
 }
 
 impl Target {
-    pub(crate) fn of(
-        info: &wgpu::AdapterInfo,
-        features: wgpu::Features,
-        limits: wgpu::Limits,
-    ) -> Self {
-        let has_subgroups = features.intersects(useful_features(info.backend));
+    /// The target for a device with these features and limits, and the preset for its class.
+    pub fn of(info: &wgpu::AdapterInfo, features: wgpu::Features, limits: wgpu::Limits) -> Self {
+        let has_subgroups = features.intersects(subgroup_feature(info.backend));
         Self {
             limits,
             subgroup_size: if has_subgroups { info.subgroup_min_size.max(1) as usize } else { 1 },
@@ -96,6 +96,17 @@ impl Target {
             tuning: Tuning::of(info),
             strategy: Strategy::Auto,
         }
+    }
+
+    /// Its strategy and tuning.
+    pub fn choice(&self) -> Choice {
+        Choice { strategy: self.strategy, tuning: self.tuning }
+    }
+
+    /// The same device with another strategy and tuning.
+    #[must_use]
+    pub fn with_choice(&self, Choice { strategy, tuning }: Choice) -> Self {
+        Self { strategy, tuning, ..self.clone() }
     }
 
     /// Invocations in most workgroups.
@@ -158,7 +169,7 @@ impl Target {
 
     /// Fails unless whatever is planned for `self` runs on `device`.
     pub(crate) fn check_within(&self, device: &Self) -> Result<()> {
-        let most = Tuning::DISCRETE.largest_workgroup;
+        let most = self.tuning.with_large_capacity().largest_workgroup.max(self.tuning.workgroup);
         let may_cooperate = self.cooperates && self.strategy == Strategy::Cooperative;
         let fits = self.largest_workgroup(most) <= device.largest_workgroup(most)
             && self.workgroup_memory() <= device.workgroup_memory()

@@ -22,6 +22,19 @@ fn any_size(most_bits: u32) -> impl Draw<Value = usize> {
         .prop_map(|(bits, low, round)| 1 << bits | if round { 0 } else { low % (1 << bits) })
 }
 
+/// A preset, or one with fields at the ends of their ranges.
+fn any_tuning() -> impl Draw<Value = Tuning> {
+    let field = select(vec![None, None, None, None, Some(0), Some(usize::MAX)]);
+    let fields = prop_oneof![Just(Vec::new()), prop::collection::vec(field, 64)];
+    (select(&Tuning::PRESETS[..]), fields).prop_map(|((_, mut tuning), values)| {
+        tuning
+            .fields()
+            .zip(values)
+            .for_each(|((_, field), value)| *field = value.unwrap_or(*field));
+        tuning
+    })
+}
+
 fn any_target() -> impl Draw<Value = Target> {
     let strategy =
         select(vec![Strategy::Auto, Strategy::Split, Strategy::Fused, Strategy::Cooperative]);
@@ -30,10 +43,7 @@ fn any_target() -> impl Draw<Value = Target> {
         select(vec![16, 32, 256]),
         select(vec![4, 8]),
         select(vec![64, 128, 1024]),
-        (
-            select(vec![1, 4, 32]),
-            select(vec![Tuning::DISCRETE, Tuning::INTEGRATED, Tuning::MOBILE, Tuning::SOFTWARE]),
-        ),
+        (select(vec![1, 4, 32]), any_tuning()),
         strategy,
     )
         .prop_map(
@@ -52,7 +62,7 @@ fn any_target() -> impl Draw<Value = Target> {
 }
 
 /// An upper bound on the loop iterations of one invocation.
-fn iterations(dispatch: &Dispatch) -> usize {
+fn iterations(dispatch: &Step) -> usize {
     let [group, _, chunks, rounds, _, _, _, patience] =
         std::array::from_fn(|index| dispatch.uniform[11 + index] as usize);
     // Each round may store its slots one by one, and trade three sums through memory.
@@ -85,11 +95,11 @@ proptest! {
         let limits = &target.limits;
         prop_assert!(plan.scratch_size() <= limits.max_storage_buffer_binding_size);
         let mut written = Vec::new();
-        for dispatch in &plan.dispatches {
+        for dispatch in &plan.steps {
             let kernel = &dispatch.kernel;
             prop_assert!(kernel.shape.workgroup <= limits.max_compute_invocations_per_workgroup as usize);
             prop_assert!(dispatch.grid.iter().all(|side| (1..=65535).contains(side)) && iterations(dispatch) <= ITERATION_BUDGET);
-            prop_assert!(dispatch.variant_with(|operand| operand).owned_bindings().count() <= target.storage_buffers());
+            prop_assert!(plan.dispatch(dispatch, &Aliasing::default()).bindings.len() <= target.storage_buffers());
             prop_assert!(size_of_val(&dispatch.uniform[..]) <= uniform::MOST_BYTES);
             for (access, array) in dispatch.operands() {
                 let Array::Operand(window) = array else { continue };
@@ -193,7 +203,7 @@ fn every_field_of_the_uniform_block_is_where_the_shader_reads_it() {
         &Target::default(),
     );
     let module = naga::front::wgsl::parse_str(
-        &plan.unwrap().dispatches[0].variant_with(|operand| operand).source(),
+        &plan.unwrap().program(&Aliasing::default())[0].shader.wgsl(wgpu::Backend::Vulkan),
     )
     .unwrap();
     for (name, words, expected) in
@@ -232,7 +242,7 @@ fn direct3d_is_offered_no_kernel_that_fxc_rejects() {
             &target,
         )
         .unwrap();
-        (plan.strategy(), plan.dispatches.iter().any(|dispatch| dispatch.kernel.shuffles > 0))
+        (plan.strategy(), plan.steps.iter().any(|dispatch| dispatch.kernel.shuffles > 0))
     };
     assert_eq!(runs(wgpu::Backend::Vulkan), (Strategy::Cooperative, true));
     assert_eq!(runs(wgpu::Backend::Dx12), (Strategy::Split, false));
@@ -291,17 +301,17 @@ fn f16_results_round_to_nearest_even_where_packing_truncates() {
         Layer::batch(0.0, 1.0).eps(0.0).scale(&values),
         TensorDesc::nchw(DType::F16, [1, values.len()]),
     );
-    let variant = gpu.plan(&layer, &tensor, Pass::Forward).unwrap().dispatches[0]
-        .variant_with(|operand| operand);
-    let source = variant.source_for(gpu.device().adapter_info().backend).replace(
+    let plan = gpu.plan(&layer, &tensor, Pass::Forward).unwrap();
+    let dispatch = &plan.program(&Aliasing::default())[0];
+    let source = dispatch.shader.wgsl(gpu.device().adapter_info().backend).replace(
         "(pack2x16float(x.xy), pack2x16float(",
         "(truncating_pack(x.xy), truncating_pack(",
     );
     assert!(source.contains("truncating_pack") && !source.contains("(pack2x16float"));
-    gpu.replace_shader(&variant, source + TRUNCATING);
+    gpu.compile(dispatch, &(source + TRUNCATING)).unwrap();
 
     let output = gpu.normalize_blocking(&layer, &tensor, &vec![f16::ONE; values.len()]).unwrap();
-    assert_eq!(gpu.pipeline_count(), 1);
+    assert_eq!(gpu.compiled_shaders().len(), 1);
     let wrong =
         output.iter().zip(&values).find(|&(&output, &value)| output != f16::from_f32(value));
     assert_eq!(wrong, None);
@@ -325,4 +335,15 @@ fn the_manual_has_the_longest_fused_set_of_each_class() {
     };
     let classes = [Tuning::DISCRETE, Tuning::INTEGRATED, Tuning::MOBILE, Tuning::SOFTWARE];
     assert_eq!(classes.map(longest), [32_768, 12_288, 6144, 1024].map(Some));
+}
+
+#[test]
+fn the_catalogue_has_every_flag() {
+    let shaders = crate::reference::shader_catalogue();
+    let is_listed = |flag: &&Flag| shaders.iter().any(|shader| shader.kernel.flags.has(**flag));
+    // This one depends on the back end, not on the plan.
+    assert_eq!(
+        Vec::from_iter(Flag::ALL.iter().filter(|flag| !is_listed(flag))),
+        [&Flag::RegroupsSums]
+    );
 }

@@ -1,15 +1,12 @@
 //! Brings the partial sums of every piece together: moments, gradient sums and parameter gradients.
 
-use super::Target;
-use super::dispatch::{Builder, Dispatch};
 use super::kernel::{Flag, Role, Stage};
 use super::memory::{Array, Location, Scratch};
+use super::step::{Builder, Step};
 use super::tiling::{self, Partials};
+use super::{Target, limits};
 use crate::geometry::{Cut, Spanned};
 use crate::tensor::Axis;
-
-/// Pieces whose sums are added one after another. Rounding errors grow with their number.
-const MOST_ACCUMULATED: usize = 64;
 
 /// An array of results, each summed over the pieces that differ only along some axes.
 pub(super) struct Totals {
@@ -47,7 +44,7 @@ impl Totals {
         target: &Target,
     ) -> Self {
         let room = target.binding_bytes() / 16 / (len * home.format.size());
-        let count = cut.count_along(spanned).div_ceil(MOST_ACCUMULATED).min(room).max(1);
+        let count = cut.count_along(spanned).div_ceil(limits::ACCUMULATED_PIECES).min(room).max(1);
         // A call on slices would fetch the caller's array after every piece.
         let stays_home = is_alone || (count == 1 && home.array == Array::Scratch);
         let stripes = (!stays_home).then(|| (scratch.push(home.format, count * len), count));
@@ -109,8 +106,8 @@ impl Merge {
         });
     }
 
-    pub fn dispatches(mut self, scratch: &mut Scratch, target: &Target) -> Vec<Dispatch> {
-        let mut dispatches = Vec::new();
+    pub fn steps(mut self, scratch: &mut Scratch, target: &Target) -> Vec<Step> {
+        let mut steps = Vec::new();
         loop {
             let Share { rows, per_row, row_stride, .. } = self.share;
             let Partials { lines, width } = self.partials;
@@ -143,9 +140,9 @@ impl Merge {
                 };
                 builder.array(destination, array.partials.clone(), to, true);
             }
-            dispatches.push(builder.finish(target));
+            steps.push(builder.finish(target));
             if chunks == 1 {
-                return dispatches;
+                return steps;
             }
             self.partials = Partials { lines: rows, width: per_row * chunks };
         }

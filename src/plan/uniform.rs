@@ -34,9 +34,9 @@ pub(super) const GRID_SIDE: usize = 1 << 15;
 /// What a device must allow. It has room for 120 terms, more than all operands have axes.
 pub(super) const MOST_BYTES: usize = 4096;
 
-pub(super) fn grid(workgroups: usize) -> [u32; 2] {
+pub(super) fn grid(workgroups: usize) -> [u32; 3] {
     let height = workgroups.div_ceil(GRID_SIDE);
-    [workgroups.div_ceil(height) as u32, height as u32]
+    [workgroups.div_ceil(height) as u32, height as u32, 1]
 }
 
 /// The casts may wrap: the kernels' sums wrap too, and come out in range.

@@ -227,3 +227,57 @@ fn bench_and_check_report() {
     }
     assert!(folder.succeed("check --device cpu").ends_with(" passed, 0 failed\n"));
 }
+
+#[test]
+fn bench_tunes_and_takes_its_choice_back() {
+    let (folder, words) = (Folder::new(), "bench rms --shape 8,64 --json --rounds 1 --device gpu");
+    let rows = |options: &str| -> Vec<serde_json::Value> {
+        folder
+            .succeed(&format!("{words} {options}"))
+            .lines()
+            .map(|line| line.parse().unwrap())
+            .collect()
+    };
+    let [candidates @ .., tuned] = &rows("--tune --budget 0.5")[..] else { panic!() };
+    assert_eq!(tuned["asked"], "tuned");
+    assert!(candidates.iter().any(|row| row["asked"] == tuned["choice"]));
+    assert_eq!(
+        rows(&format!("--tuning {}", tuned["choice"].as_str().unwrap()))[0]["choice"],
+        tuned["choice"]
+    );
+    assert!(
+        folder.refuse("bench rms --shape 8,64 --tune --device cpu").contains("--tune: the CPU")
+    );
+}
+
+#[test]
+fn explain_needs_no_device_and_no_memory() {
+    let folder = Folder::new();
+    let explain = |options: &str| {
+        let output = folder
+            .command(&format!("explain {options}"))
+            .env("WGPU_ADAPTER_NAME", "no such adapter")
+            .output();
+        String::from_utf8(output.unwrap().stdout).unwrap()
+    };
+    let plan: serde_json::Value =
+        explain("instance --shape 1,4,1000000 --dtype f16 --json --wgsl --strategy split")
+            .parse()
+            .unwrap();
+    let program = plan["program"].as_array().unwrap();
+    let kernels: Vec<_> =
+        program.iter().map(|dispatch| dispatch["kernel"].as_str().unwrap()).collect();
+    assert_eq!(kernels, ["compute_mean_var", "merge", "normalize"]);
+    assert_eq!(
+        program.iter().map(|dispatch| dispatch["bytes_moved"].as_u64().unwrap()).sum::<u64>(),
+        24_000_000
+    );
+    assert_eq!((&plan["bytes_moved"], &plan["dispatches"]), (&24_000_000.into(), &3.into()));
+    program.iter().for_each(|dispatch| {
+        drop(naga::front::wgsl::parse_str(dispatch["wgsl"].as_str().unwrap()).unwrap())
+    });
+
+    assert!(explain("rms --shape 10000000,4096 --tuning mobile").contains("1. fused_rows: "));
+    assert!(folder.refuse("explain group --groups 3 --shape 1,4,4").contains("--groups"));
+    assert!(folder.refuse("explain rms --shape 4 --tuning fastest").contains("--tuning"));
+}

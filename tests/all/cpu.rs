@@ -5,10 +5,10 @@ use std::sync::LazyLock;
 use gpunorm::{Activation, AutoNorm, CpuNorm, DType, Layout};
 use proptest::prelude::*;
 
-use crate::case::{Case, Kind, Reference};
 use crate::draws::{any_case, any_gaps, draws};
-use crate::placement::Placements;
-use crate::support::{LAYOUTS, assert_right, gpu, outcome};
+use crate::support::{LAYOUTS, assert_right, gpu, outcome, placed_outcome};
+use gpunorm::reference::Placements;
+use gpunorm::reference::{Case, Kind, Reference};
 
 static POOLS: LazyLock<[rayon::ThreadPool; 3]> = LazyLock::new(|| {
     [1, 2, 7].map(|threads| rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap())
@@ -17,9 +17,9 @@ static POOLS: LazyLock<[rayon::ThreadPool; 3]> = LazyLock::new(|| {
 fn assert_right_on_any_threads(case: &Case, placements: &Placements) {
     let data = case.data();
     for cpu in CpuNorm::each_instruction_set() {
-        let [one, two, seven] = POOLS
-            .each_ref()
-            .map(|pool| pool.install(|| placements.on_slices(case, &data, &AutoNorm::Cpu(cpu))));
+        let [one, two, seven] = POOLS.each_ref().map(|pool| {
+            pool.install(|| placed_outcome(case, &data, placements, &AutoNorm::Cpu(cpu)))
+        });
         assert_right(case, &data, &one);
         assert!(
             one == two && one == seven,

@@ -6,9 +6,9 @@ use proptest::sample::select;
 use proptest::strategy::Strategy as Draw;
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::case::{Affine, Case, Kind};
-use crate::placement::Gaps;
 use crate::support::{LAYOUTS, TYPES};
+use gpunorm::reference::Gaps;
+use gpunorm::reference::{Affine, Case, Kind};
 
 /// Seeded, so that every run draws the same cases. `GPUNORM_SOAK=N` draws N times as many others.
 pub fn draws(cases: u32) -> Config {

@@ -1,13 +1,11 @@
 //! One context, used as an app would.
 
-use gpunorm::{
-    AutoNorm, Buffers, DType, GpuNorm, Layer, Layout, Param, Pass, TensorDesc, bf16, f16,
-};
+use gpunorm::{AutoNorm, Buffers, DType, GpuNorm, Layer, Layout, Param, Pass, TensorDesc};
 
-use crate::case::{Affine, Case, Data, Kind, Outcome, from_bytes};
 use crate::support::{
     LAYOUTS, TYPES, assert_partly_right, assert_right, buffer, gpu, new_gpu, outcome, read, submit,
 };
+use gpunorm::reference::{Affine, Case, Data, Kind, Outcome};
 
 fn small(kind: Kind, seed: u64) -> Case {
     Case { seed, ..Case::new(kind, DType::F32, Layout::Nchw, &[2, 4, 64]) }
@@ -18,7 +16,7 @@ fn assert_buffer_right(case: &Case, data: &Data, output: &gpunorm::wgpu::Buffer)
     assert_partly_right(
         case,
         data,
-        &Outcome { output: from_bytes(case.dtype, &read(gpu(), output)), ..Outcome::default() },
+        &Outcome { output: case.dtype.widen(&read(gpu(), output)), ..Outcome::default() },
         &["output"],
     );
 }
@@ -127,16 +125,8 @@ fn parameters_in_16_bit_buffers_change_between_frames() {
     for frame in [1.0, -2.0] {
         data.scale = (0..8).map(|index| frame + index as f32).collect();
         data.bias = (0..4).map(|index| frame * index as f32).collect();
-        gpu.queue().write_buffer(
-            &scale,
-            0,
-            bytemuck::cast_slice(&crate::case::narrowed::<f16>(&data.scale)),
-        );
-        gpu.queue().write_buffer(
-            &bias,
-            0,
-            bytemuck::cast_slice(&crate::case::narrowed::<bf16>(&data.bias)),
-        );
+        gpu.queue().write_buffer(&scale, 0, &DType::F16.narrow(&data.scale));
+        gpu.queue().write_buffer(&bias, 0, &DType::BF16.narrow(&data.bias));
         submit(gpu, &bound);
         assert_buffer_right(&case, &data, &output);
     }
@@ -162,10 +152,10 @@ fn new_lengths_compile_nothing_after_warming_up() {
     for len in [20_000, 20_001, 20_002] {
         gpu.warm_up(&plan(len)).unwrap();
     }
-    let warm = gpu.pipeline_count();
+    let warm = gpu.compiled_shaders().len();
     let [input, output] = [0; 2].map(|_| buffer(&gpu, &[0; 1 << 20]));
     for len in (10_000..100_000).step_by(997) {
         gpu.bind(&plan(len), &Buffers::new(&input).output(&output)).unwrap();
     }
-    assert_eq!(gpu.pipeline_count(), warm);
+    assert_eq!(gpu.compiled_shaders().len(), warm);
 }

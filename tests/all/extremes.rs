@@ -2,10 +2,10 @@
 
 use gpunorm::{AutoNorm, DType, Layout};
 
-use crate::case::{Affine, Case, Data, Kind, Outcome, Reference};
 use crate::support::{
     LAYOUTS, assert_right, assert_right_everywhere, back_ends, gpu, outcome, with_binding,
 };
+use gpunorm::reference::{Affine, Case, Data, Kind, Outcome, Reference};
 
 /// Equal terms are the worst for a serial sum, because every addition rounds the same way.
 fn steady(case: &Case) -> Data {

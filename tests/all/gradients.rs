@@ -2,8 +2,8 @@
 
 use gpunorm::{Activation, AutoNorm, DType, Layout};
 
-use crate::case::{Affine, Case, Data, Kind, Reference};
 use crate::support::{LAYOUTS, assert_right, assert_right_everywhere, gpu, outcome, with_binding};
+use gpunorm::reference::{Affine, Case, Data, Kind, Reference};
 
 /// The sum of the f64 outputs, each times its gradient.
 fn loss(case: &Case, data: &Data) -> f64 {

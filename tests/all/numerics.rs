@@ -2,10 +2,10 @@
 
 use gpunorm::{Activation, AutoNorm, DType, Layout, Strategy, f16};
 
-use crate::case::{Affine, Case, Data, Kind};
 use crate::support::{
     LAYOUTS, TYPES, assert_right, assert_right_everywhere, back_ends, gpu, outcome, retarget,
 };
+use gpunorm::reference::{Affine, Case, Data, Kind};
 
 /// Two planes, where `value(position, random)` gives the first and the second stays ordinary.
 fn with_first_plane(

@@ -5,11 +5,13 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::strategy::Strategy as Draw;
 
-use crate::arena::{Arrangement, on_buffers};
-use crate::case::{Affine, Case, Kind, Outcome, sampler};
 use crate::draws::{any_case, any_gaps, draws};
-use crate::placement::Placements;
-use crate::support::{LAYOUTS, assert_right, gpu, outcome, retarget, with_binding};
+use crate::support::{
+    LAYOUTS, assert_right, assert_right_on_buffers, assert_right_when_placed, gpu, outcome,
+    placed_outcome, retarget, with_binding,
+};
+use gpunorm::reference::Placements;
+use gpunorm::reference::{Affine, Arrangement, Case, Kind, sampler};
 
 #[derive(Clone, Copy, Debug)]
 struct Device {
@@ -82,17 +84,13 @@ proptest! {
     #[test]
     fn slices_match_f64(case in any_case(), gaps in any_gaps(), device in any_device()) {
         let data = case.data();
-        assert_right(&case, &data, &Placements::new(&case, &gaps).on_slices(&case, &data, &AutoNorm::Gpu(device.open(&case))));
+        assert_right(&case, &data, &placed_outcome(&case, &data, &Placements::new(&case, &gaps), &AutoNorm::Gpu(device.open(&case))));
     }
 
     #[test]
     fn buffers_match_f64_and_keep_their_guards(case in any_case(), gaps in any_gaps(), device in any_device(), how in any::<[bool; 4]>()) {
-        // A cooperative plan cannot be bound in place.
-        let case = Case { in_place: case.in_place && device.strategy != Strategy::Cooperative, ..case };
-        let (data, placements) = (case.data(), Placements::new(&case, &gaps));
-        let how = Arrangement { one_buffer: how[0], parameters_in_buffers: how[1], lends_scratch: how[2], gradient_in_place: how[3] && gaps[0] == gaps[1] };
-        let fill = |data: &_, blank| on_buffers(&device.open(&case), &case, &placements.tensor(&case), data, blank, how).unwrap();
-        assert_right(&case, &data, &placements.around(&case, &data, fill));
+        let how = Arrangement { one_buffer: how[0], unpadded: true, parameters_in_buffers: how[1], lends_scratch: how[2], gradient_in_place: how[3] && gaps[0] == gaps[1] };
+        assert_right_when_placed(&device.open(&case), &case, &Placements::new(&case, &gaps), how);
     }
 }
 
@@ -163,12 +161,10 @@ fn each_path_matches_f64() {
             runs,
             "{case}"
         );
-        let how = Arrangement { one_buffer: true, ..Arrangement::default() };
-        assert_right(
+        assert_right_on_buffers(
+            &gpu,
             &case,
-            &data,
-            &on_buffers(&gpu, &case, &case.tensor(), &data, Outcome::blank(&case, &data), how)
-                .unwrap(),
+            Arrangement { one_buffer: true, ..Arrangement::default() },
         );
     }
 }

@@ -2,7 +2,7 @@
 
 use gpunorm::{
     Activation, Buffers, DType, Error, Gradients, Layer, Operand, Param, Pass, Running, Slices,
-    Strategy, TensorDesc, wgpu,
+    TensorDesc, wgpu,
 };
 
 use crate::support::{back_ends, buffer, gpu};
@@ -177,12 +177,38 @@ fn buffers_are_checked_at_bind_time() {
         gpu.bind(&backward, &Buffers::new(&arena).grad_output(&other).grad_input(&arena)),
         Error::Overlap(Operand::Input, Operand::GradInput)
     );
-    let cooperative = gpu
-        .with_strategy(Strategy::Cooperative)
-        .plan(&Layer::instance(), &nchw(&[1, 1, 1 << 16]), Pass::Forward)
-        .unwrap();
-    assert_refused!(
-        gpu.bind(&cooperative, &Buffers::in_place(&buffer(gpu, &[0; 1 << 18]))),
-        Error::Overlap(..)
-    );
+}
+
+#[test]
+fn untyped_slices_are_checked_too() {
+    let (x, mut y) = ([0u32; 3], [0u32; 2]);
+    let (x, y) = (bytemuck::cast_slice::<_, u8>(&x), bytemuck::cast_slice_mut::<_, u8>(&mut y));
+    for norm in back_ends() {
+        let run = |slices: Slices<f32>| {
+            norm.run_blocking(&Layer::rms(-1), &nchw(&[2]), Pass::Forward, slices)
+        };
+        let from = |input| Slices::untyped().bytes(Operand::Input, input);
+        assert_refused!(
+            run(from(&x[1..9]).bytes_mut(Operand::Output, y)),
+            Error::Misaligned { alignment: 4, .. }
+        );
+        assert_refused!(
+            run(from(&x[..9]).bytes_mut(Operand::Output, y)),
+            Error::Length { actual: 3, .. }
+        );
+        assert_refused!(
+            run(from(&x[..8]).bytes(Operand::Output, y)),
+            Error::Unsupported { operand: Operand::Output, .. }
+        );
+        assert_refused!(
+            run(from(&x[..8]).same_array(Operand::Output, Operand::Input)),
+            Error::Overlap(..)
+        );
+        let endless = Slices::untyped().same_array(Operand::Input, Operand::Output);
+        assert_refused!(
+            run(endless.same_array(Operand::Output, Operand::Input)),
+            Error::Overlap(..)
+        );
+        assert_eq!(run(from(&x[..8]).bytes_mut(Operand::Output, y)).err(), None);
+    }
 }

@@ -6,20 +6,23 @@ use rayon::prelude::*;
 
 #[test]
 fn every_variant_validates_and_translates() {
-    let variants = gpunorm::shader_variants();
+    let variants = gpunorm::reference::shader_catalogue();
     assert!(variants.len() > 100);
     variants.par_iter().for_each(|variant| {
         translate(variant).unwrap_or_else(|error| panic!("{variant:?}: {error:#}"))
     });
 }
 
-fn translate(variant: &gpunorm::ShaderVariant) -> anyhow::Result<()> {
-    let (source, stage, entry_point) =
-        (variant.source(), naga::ShaderStage::Compute, variant.entry_point());
+fn translate(variant: &gpunorm::Shader) -> anyhow::Result<()> {
+    let (source, stage, entry_point) = (
+        variant.wgsl(gpunorm::wgpu::Backend::Vulkan),
+        naga::ShaderStage::Compute,
+        variant.entry_point(),
+    );
     let module = naga::front::wgsl::parse_str(&source)
         .map_err(|error| anyhow::anyhow!(error.emit_to_string(&source)))?;
-    let subgroups =
-        if variant.uses_subgroups() { Capabilities::SUBGROUP } else { Capabilities::empty() };
+    let uses_subgroups = variant.flags().contains(&"subgroups".into());
+    let subgroups = if uses_subgroups { Capabilities::SUBGROUP } else { Capabilities::empty() };
     let info =
         Validator::new(ValidationFlags::all(), Capabilities::SHADER_FLOAT16_IN_FLOAT32 | subgroups)
             .validate(&module)?;
@@ -37,7 +40,7 @@ fn translate(variant: &gpunorm::ShaderVariant) -> anyhow::Result<()> {
         &Default::default(),
     )?;
     // Direct3D is offered neither of these, and may have only FXC's shader model.
-    if !variant.uses_subgroups() && !variant.is_cooperative() {
+    if !uses_subgroups && entry_point != "cooperative" {
         assert!(!source.contains("workgroupUniformLoad"));
         let options = hlsl::Options { shader_model: hlsl::ShaderModel::V5_1, ..Default::default() };
         hlsl::Writer::new(&mut String::new(), &options, &Default::default())

@@ -7,10 +7,10 @@ use gpunorm::{
     Moments, Pass, Running, Slices, TensorDesc,
 };
 
-use crate::case::{Case, Kind, Outcome, from_bytes};
 use crate::support::{
     LAYOUTS, assert_right, back_ends, buffer, gpu, new_gpu, read, retarget, submit,
 };
+use gpunorm::reference::{Case, Kind, Outcome};
 
 /// Runs a step on `shards` of the samples, which the devices take in turn.
 fn train(case: &Case, shards: &[Range<usize>], devices: &[AutoNorm]) {
@@ -19,7 +19,7 @@ fn train(case: &Case, shards: &[Range<usize>], devices: &[AutoNorm]) {
     let each = || {
         shards.iter().zip(devices.iter().cycle()).map(|(samples, norm)| {
             let lengths = data.lengths.get(samples.clone()).unwrap_or_default().into();
-            let layer = case.layer(&crate::case::Data { lengths, ..data.clone() });
+            let layer = case.layer(&gpunorm::reference::Data { lengths, ..data.clone() });
             let tensor = TensorDesc::new(
                 case.dtype,
                 case.layout,
@@ -150,7 +150,7 @@ fn buffers_give_nan_for_those_and_the_gradient_for_merged_sums() {
             .grad_output(&floats(&DY[part]))
             .statistics(&statistics);
         submit(gpu, &[gpu.bind(&gpu.plan(&layer, &rows(2), pass).unwrap(), &with(given)).unwrap()]);
-        from_bytes(DType::F32, &read(gpu, &dx))
+        DType::F32.widen(&read(gpu, &dx))
     };
     assert!(
         run(Pass::Backward(Gradients::INPUT), 0..2, &|given| given.grad_input(&dx))
@@ -190,5 +190,5 @@ fn a_negative_running_variance_is_refused_or_gives_nan() {
         [&X[..], &[0.0], &[-0.1]].map(|values| buffer(gpu(), bytemuck::cast_slice(values)));
     let plan = gpu().plan(&layer, &rows(4), Pass::Forward).unwrap();
     submit(gpu(), &[gpu().bind(&plan, &Buffers::in_place(&x).running(&mean, &var)).unwrap()]);
-    assert!(from_bytes(DType::F32, &read(gpu(), &var))[0].is_nan());
+    assert!(DType::F32.widen(&read(gpu(), &var))[0].is_nan());
 }

@@ -2,8 +2,8 @@
 
 use gpunorm::{Buffers, DType, Error, Layer, Layout, Moments, Pass, Slices, TensorDesc};
 
-use crate::case::{Case, Kind, Outcome, from_bytes};
 use crate::support::{assert_partly_right, back_ends, buffer, gpu, read, submit};
+use gpunorm::reference::{Case, Kind, Outcome};
 
 #[test]
 fn tiles_match_the_whole_image() {
@@ -69,7 +69,7 @@ fn each_half_of_a_split_runs_alone_on_buffers() {
         &case,
         &data,
         &Outcome {
-            output: from_bytes(DType::F32, &read(gpu, &tensor)),
+            output: DType::F32.widen(&read(gpu, &tensor)),
             statistics,
             ..Outcome::default()
         },

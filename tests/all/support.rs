@@ -4,26 +4,20 @@ use std::sync::LazyLock;
 
 use gpunorm::{AutoNorm, CpuNorm, DType, GpuNorm, Layout, Strategy, Target, Tuning, wgpu};
 
-use crate::case::{Case, Data, Outcome, Reference};
+use gpunorm::reference::{
+    Arrangement, Case, Data, Outcome, Placements, Reference, on_buffers, read_buffer,
+};
 
 pub const TYPES: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 pub const LAYOUTS: [Layout; 2] = [Layout::Nchw, Layout::Nhwc];
 
-// Never dropped: EGL does not survive being shut down by one test while another uses it.
-static ADAPTER: LazyLock<wgpu::Adapter> = LazyLock::new(|| {
-    pollster::block_on(GpuNorm::find_adapter())
-        .expect("these tests need an adapter: run scripts/test")
-});
-
 /// A context on a device of its own.
 pub fn new_gpu() -> GpuNorm {
-    let descriptor = wgpu::DeviceDescriptor {
-        required_features: GpuNorm::useful_features(&ADAPTER),
-        required_limits: GpuNorm::useful_limits(&ADAPTER, wgpu::Limits::downlevel_defaults()),
-        ..Default::default()
-    };
-    let (device, queue) = pollster::block_on(ADAPTER.request_device(&descriptor)).unwrap();
-    GpuNorm::from_device(&device, &queue).unwrap()
+    let adapter = pollster::block_on(GpuNorm::find_adapter())
+        .expect("these tests need an adapter: run scripts/test");
+    let limits = GpuNorm::useful_limits(&adapter, wgpu::Limits::downlevel_defaults());
+    pollster::block_on(GpuNorm::from_adapter_within(&adapter, wgpu::Features::all(), limits))
+        .unwrap()
 }
 
 /// The shared context. Even on a software adapter it runs the kernels that hardware gets.
@@ -56,6 +50,38 @@ pub fn back_ends() -> [AutoNorm; 3] {
 pub fn outcome(case: &Case, data: &Data, norm: &AutoNorm) -> Outcome {
     pollster::block_on(Outcome::of(case, data, norm))
         .unwrap_or_else(|error| panic!("{error}: {case:?}"))
+}
+
+/// The same with the tensors placed in larger arrays.
+pub fn placed_outcome(
+    case: &Case,
+    data: &Data,
+    placements: &Placements,
+    norm: &AutoNorm,
+) -> Outcome {
+    let (scattered, blank) = placements.scatter(case, data);
+    let filled = pollster::block_on(blank.fill(case, &placements.tensor(case), &scattered, norm));
+    placements.gather(filled.unwrap_or_else(|error| panic!("{error}: {case:?}"))).unwrap()
+}
+
+#[track_caller]
+pub fn assert_right_on_buffers(gpu: &GpuNorm, case: &Case, how: Arrangement) {
+    assert_right_when_placed(gpu, case, &Placements::new(case, &Default::default()), how);
+}
+
+#[track_caller]
+pub fn assert_right_when_placed(
+    gpu: &GpuNorm,
+    case: &Case,
+    placements: &Placements,
+    how: Arrangement,
+) {
+    let data = case.data();
+    let (scattered, blank) = placements.scatter(case, &data);
+    let filled =
+        pollster::block_on(on_buffers(gpu, case, &placements.tensor(case), &scattered, blank, how));
+    let outcome = placements.gather(filled.unwrap_or_else(|error| panic!("{error}: {case:?}")));
+    assert_right(case, &data, &outcome.unwrap());
 }
 
 #[track_caller]
@@ -100,5 +126,5 @@ pub fn submit(gpu: &GpuNorm, layers: &[gpunorm::Bound]) {
 }
 
 pub fn read(gpu: &GpuNorm, buffer: &wgpu::Buffer) -> Vec<u8> {
-    crate::read_back::read_buffer(gpu, buffer, buffer.size() as usize)
+    pollster::block_on(read_buffer(gpu, buffer)).unwrap()
 }

@@ -4,8 +4,8 @@ use gpunorm::{
     DType, Gradients, Layer, Layout, Param, Pass, Plan, Strategy, Target, TensorDesc, wgpu,
 };
 
-use crate::case::Kind;
-use crate::workloads::workloads;
+use gpunorm::reference::Kind;
+use gpunorm::reference::workloads;
 
 /// A large GPU, with bindings that hold every workload.
 fn plan(layer: &Layer, tensor: &TensorDesc, pass: Pass, strategy: Strategy) -> Plan {
@@ -22,7 +22,12 @@ fn with_affine(layer: Layer, channels: usize) -> Layer {
 
 #[test]
 fn large_workloads_meet_their_counts() {
-    for (name, case) in workloads().filter(|(_, case)| case.tensor().buffer_size() >= 32_000_000) {
+    for (name, case) in workloads(&[DType::F32, DType::F16]) {
+        if !matches!(case.kind, Kind::Instance | Kind::Batch)
+            || case.tensor().buffer_size() < 32_000_000
+        {
+            continue;
+        }
         let (tensor, channels) = (case.tensor(), case.shapes().channels[0]);
         let layer = with_affine(case.kind.layer(0.0.into(), 1.0.into()), channels);
         let plane = case.elements() / case.shape[0] / channels;
@@ -37,9 +42,16 @@ fn large_workloads_meet_their_counts() {
                 if fused { Strategy::Fused } else { Strategy::Split },
                 "{name} {strategy}"
             );
+            // A fused kernel may leave one vector of each plane to a second dispatch.
+            let edges = if fused && plan.dispatches() == 2 {
+                2 * 16 * (case.elements() / plane) as u64
+            } else {
+                0
+            };
             assert_eq!(
                 plan.bytes_moved(),
-                tensor.buffer_size() * if fused || case.kind == Kind::Batch { 2 } else { 3 },
+                edges
+                    + tensor.buffer_size() * if fused || case.kind == Kind::Batch { 2 } else { 3 },
                 "{name} {strategy}"
             );
             assert!(

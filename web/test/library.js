@@ -55,5 +55,9 @@ export async function testLayers(browser, check) {
   for (const [index, name] of names.entries()) {
     await check(name, () => page.evaluate((index) => suite.run(index), index));
   }
+  await check("the tuner times its candidates", async () => {
+    const micros = await page.evaluate(async () => [...(await suite.tune())]);
+    assert(micros.length > 0 && micros.every((time) => time > 0), `${micros}`);
+  });
   await page.close();
 }

@@ -33,8 +33,8 @@ def _cases(options: Namespace) -> list[Case]:
     """The smallest come first, so that a run that is cut short has lost the fewest."""
     cases = [
         replace(case, dtype=dtype, layout=layout)
-        for case, layouts in sorted(WORKLOADS, key=lambda workload: math.prod(workload[0].shape))
-        for layout in layouts
+        for case in sorted(WORKLOADS, key=lambda case: math.prod(case.shape))
+        for layout in case.layouts
         for dtype in DTYPES
     ]
     filters = {"name": options.workloads, "dtype": options.dtypes, "layout": options.layouts}

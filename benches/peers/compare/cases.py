@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from .peers import ROOT
+
 EPS = 1e-5
 ELEMENT_BYTES = {"f32": 4, "f16": 2, "bf16": 2}
 LAYERS = ("instance", "batch", "batch-training", "group", "layer", "rms")
@@ -28,6 +30,10 @@ class Case:
     def channels(self) -> int:
         """How long the scale and the bias are."""
         return self.shape[-1 if self.layer in ROW_LAYERS else 1]
+
+    @property
+    def layouts(self) -> tuple[str, ...]:
+        return ("nchw", "nhwc") if len(self.shape) > 2 else ("nchw",)
 
     @property
     def memory_axes(self) -> tuple[int, ...]:
@@ -62,20 +68,12 @@ class Case:
         return Case(layer, layer, sizes, dtype, layout, int(groups), silu == "1")
 
 
-_FIRST = ("nchw",)
-_BOTH = ("nchw", "nhwc")
-WORKLOADS = (
-    (Case("arm", "instance", (1, 32, 256, 192)), _BOTH),
-    (Case("wav2vec2", "instance", (1, 512, 31999)), _FIRST),
-    (Case("style-transfer", "instance", (1, 32, 720, 1280)), _BOTH),
-    (Case("cyclegan", "instance", (16, 256, 64, 64)), _BOTH),
-    (Case("unet-3d", "instance", (2, 32, 128, 128, 128)), _BOTH),
-    (Case("tiny", "instance", (1, 64, 32, 32)), _FIRST),
-    (Case("resnet", "batch", (32, 256, 56, 56)), _BOTH),
-    (Case("resnet-last", "batch", (256, 2048, 7, 7)), _BOTH),
-    (Case("resnet-training", "batch-training", (32, 256, 56, 56)), _BOTH),
-    (Case("diffusion", "group", (2, 320, 64, 64), groups=32, silu=True), _BOTH),
-    (Case("vae", "group", (1, 128, 512, 512), groups=32, silu=True), _BOTH),
-    (Case("transformer", "layer", (32768, 768)), _FIRST),
-    (Case("llm", "rms", (8192, 4096)), _FIRST),
-)
+def _workload(line: str) -> Case:
+    name, layer, shape, *options = line.split()
+    values = {key: value for key, _, value in (option.partition("=") for option in options)}
+    sizes = tuple(map(int, shape.split(",")))
+    return Case(name, layer, sizes, groups=int(values.get("groups", 1)), silu="silu" in values)
+
+
+_LIST = ROOT / "src" / "reference" / "workloads.txt"
+WORKLOADS = tuple(_workload(line) for line in _LIST.read_text().splitlines() if line[0] != "#")

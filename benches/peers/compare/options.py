@@ -63,7 +63,7 @@ def parse() -> argparse.Namespace:
     add_number("--threads", cores or 1, "CPU threads, for every library")
     add_filter("--dtypes", ELEMENT_BYTES, "bf16 is for the sweep only; ")
     add_filter("--layouts", ("nchw", "nhwc"), "peers: ")
-    add_filter("--workloads", (case.name for case, _ in WORKLOADS), "peers: ")
+    add_filter("--workloads", (case.name for case in WORKLOADS), "peers: ")
     add_filter("--peers", (peer.name for peer in PEERS), "peers: ")
     add_filter("--routes", ROUTES, "sweep: ")
     add_number("--count", 84, "sweep: how many shapes")

@@ -77,8 +77,9 @@ class Comparison:
         return Deadline(self.patience, self.budget)
 
     def _ours(self, case: Case) -> Result:
+        rotation = ("--rotate", str(ROTATION_MB if self.hardware else 0))
         try:
-            rows = self.gpunorm.bench(case, self._deadline(), "--rotate", str(ROTATION_MB))
+            rows = self.gpunorm.bench(case, self._deadline(), *rotation)
             auto = rows[0]
             # Peers reuse their buffers, so the figure that is set against theirs does too.
             if self.hardware and 2 * case.size < ROTATION_MB * 1e6:

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
-use gpunorm::{AutoNorm, CpuNorm, GpuNorm, Strategy, Tuning, wgpu};
+use gpunorm::{AutoNorm, CpuNorm, GpuNorm, Strategy, Target, Tuning, wgpu};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum DeviceName {
@@ -31,14 +31,15 @@ enum LimitsName {
     Downlevel,
 }
 
+/// The options that shape a plan.
 #[derive(clap::Args)]
-pub struct DeviceOptions {
-    /// Where to run
-    #[arg(long, default_value = "auto")]
-    pub device: DeviceName,
+pub struct PlanningOptions {
     /// How the GPU dispatches the stages [default: auto]
     #[arg(long)]
     strategy: Option<StrategyName>,
+    /// A preset (discrete, integrated, mobile or software), or what `bench --tune` printed [default: the adapter's preset]
+    #[arg(long, value_name = "CHOICE")]
+    tuning: Option<String>,
     /// Hold the GPU to these limits and their features
     #[arg(long, default_value = "adapter")]
     limits: LimitsName,
@@ -47,7 +48,16 @@ pub struct DeviceOptions {
     hardware_kernels: bool,
 }
 
-impl DeviceOptions {
+#[derive(clap::Args)]
+pub struct DeviceOptions {
+    /// Where to run
+    #[arg(long, default_value = "auto")]
+    pub device: DeviceName,
+    #[command(flatten)]
+    pub planning: PlanningOptions,
+}
+
+impl PlanningOptions {
     pub fn strategy(&self) -> Option<Strategy> {
         self.strategy.map(|name| match name {
             StrategyName::Auto => Strategy::Auto,
@@ -57,6 +67,49 @@ impl DeviceOptions {
         })
     }
 
+    pub fn picks_a_plan(&self) -> bool {
+        self.strategy.is_some() || self.tuning.is_some()
+    }
+
+    /// The limits that were asked for, unless those are the adapter's.
+    fn limits(&self) -> Option<wgpu::Limits> {
+        match self.limits {
+            LimitsName::Adapter => None,
+            LimitsName::Webgpu => Some(wgpu::Limits::defaults()),
+            LimitsName::Downlevel => Some(wgpu::Limits::downlevel_defaults()),
+        }
+    }
+
+    fn apply(&self, target: &Target) -> Result<Target> {
+        let mut choice = target.choice();
+        if self.hardware_kernels && choice.tuning == Tuning::SOFTWARE {
+            choice.tuning = Tuning::DISCRETE;
+        }
+        if let Some(text) = &self.tuning {
+            choice = choice.changed(text).context("--tuning")?;
+        }
+        choice.strategy = self.strategy().unwrap_or(choice.strategy);
+        Ok(target.with_choice(choice))
+    }
+
+    /// A desktop GPU stands in for the adapter.
+    pub fn without_a_device(&self) -> Result<Target> {
+        let mut target = Target::default();
+        target.subgroup_size = if self.limits().is_none() { 32 } else { 1 };
+        target.limits = self.limits().unwrap_or(wgpu::Limits {
+            max_buffer_size: 1 << 32,
+            max_storage_buffer_binding_size: 1 << 31,
+            max_storage_buffers_per_shader_stage: 16,
+            max_compute_invocations_per_workgroup: 1024,
+            max_compute_workgroup_size_x: 1024,
+            max_compute_workgroup_storage_size: 32 << 10,
+            ..target.limits
+        });
+        self.apply(&target)
+    }
+}
+
+impl DeviceOptions {
     pub fn open_for_host_memory(&self) -> Result<AutoNorm> {
         if self.device == DeviceName::Auto { Ok(AutoNorm::new()) } else { self.open() }
     }
@@ -75,29 +128,17 @@ impl DeviceOptions {
         Ok(gpu.map_or_else(|| AutoNorm::Cpu(CpuNorm::new()), AutoNorm::Gpu))
     }
 
-    pub fn open_gpu(&self, adapter: &wgpu::Adapter) -> Result<GpuNorm> {
-        let (features, required_limits) = match self.limits {
-            LimitsName::Adapter => (GpuNorm::useful_features(adapter), adapter.limits()),
-            LimitsName::Webgpu => (wgpu::Features::empty(), wgpu::Limits::defaults()),
-            LimitsName::Downlevel => (wgpu::Features::empty(), wgpu::Limits::downlevel_defaults()),
+    fn open_gpu(&self, adapter: &wgpu::Adapter) -> Result<GpuNorm> {
+        let opened = match self.planning.limits() {
+            None => pollster::block_on(GpuNorm::from_adapter(adapter)),
+            Some(limits) => pollster::block_on(GpuNorm::from_adapter_within(
+                adapter,
+                wgpu::Features::TIMESTAMP_QUERY,
+                limits,
+            )),
         };
-        let required_features = features | (adapter.features() & wgpu::Features::TIMESTAMP_QUERY);
-        let required_limits = required_limits.or_worse_values_from(&adapter.limits());
-        let descriptor = wgpu::DeviceDescriptor {
-            label: Some("gpunorm"),
-            required_features,
-            required_limits,
-            ..Default::default()
-        };
-        let (device, queue) =
-            pollster::block_on(adapter.request_device(&descriptor)).context("--device")?;
-        let gpu = GpuNorm::from_device(&device, &queue).context("--device")?;
-        let mut target = gpu.target().clone();
-        target.strategy = self.strategy().unwrap_or_default();
-        if self.hardware_kernels && target.tuning == Tuning::SOFTWARE {
-            target.tuning = Tuning::DISCRETE;
-        }
-        gpu.with_target(target).context("--device")
+        let gpu = opened.context("--device")?;
+        Ok(gpu.with_choice(self.planning.apply(gpu.target())?.choice()))
     }
 }
 
@@ -119,10 +160,8 @@ pub fn describe(info: &wgpu::AdapterInfo) -> String {
 
 pub fn list() -> Result<()> {
     let mut out = std::io::stdout();
-    let instance =
-        wgpu::Instance::new(wgpu::InstanceDescriptor::new_without_display_handle_from_env());
-    for adapter in pollster::block_on(instance.enumerate_adapters(wgpu::Backends::all())) {
-        let subgroups = if GpuNorm::useful_features(&adapter).is_empty() {
+    for adapter in pollster::block_on(GpuNorm::adapters()) {
+        let subgroups = if !GpuNorm::useful_features(&adapter).contains(wgpu::Features::SUBGROUP) {
             "no subgroups"
         } else {
             "subgroups"
@@ -140,7 +179,6 @@ pub fn list() -> Result<()> {
         CpuNorm::new().instruction_set(),
         rayon::current_num_threads()
     )?;
-    drop(instance);
     let preferred = hardware_adapter().map_or("the same".into(), |adapter| adapter.get_info().name);
     writeln!(out, "auto  {} for run, and {preferred} for bench", AutoNorm::new())?;
     Ok(())

@@ -1,12 +1,13 @@
 //! The `gpunorm` command line.
 
 mod bench;
-mod case;
 mod check;
 mod device;
+mod explain;
 mod files;
 mod options;
 mod run;
+mod workload;
 
 use std::process::ExitCode;
 
@@ -20,7 +21,9 @@ enum Command {
     Run(run::Args),
     /// Time a layer beside a copy of the same bytes
     Bench(bench::Args),
-    /// Compare every layer with f64 on this machine, and print a report
+    /// Print the plan for a layer, with no device
+    Explain(explain::Args),
+    /// Compare every kernel with f64 on this machine, and time a few
     Check(check::Args),
     /// List the adapters, and what `--device auto` picks
     Devices,
@@ -51,6 +54,7 @@ fn main() -> ExitCode {
     let result = match command {
         Command::Run(args) => run::run(&args),
         Command::Bench(args) => bench::run(&args),
+        Command::Explain(args) => explain::run(&args),
         Command::Check(args) => check::run(&args),
         Command::Devices => device::list(),
     };

@@ -1,10 +1,10 @@
-//! The options that describe a layer, which `run` and `bench` share.
+//! The options that describe a layer, which most commands share.
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::ValueEnum;
-use gpunorm::{Activation, Error, Layout, Operand, Running};
+use gpunorm::{Activation, DType, Error, Layout, Operand, Running};
 
-use crate::case::Kind;
+use gpunorm::reference::Kind;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum LayerName {
@@ -29,6 +29,23 @@ enum ActivationName {
     Silu,
     Gelu,
     GeluTanh,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum TypeName {
+    F32,
+    F16,
+    Bf16,
+}
+
+impl From<TypeName> for DType {
+    fn from(name: TypeName) -> Self {
+        match name {
+            TypeName::F32 => Self::F32,
+            TypeName::F16 => Self::F16,
+            TypeName::Bf16 => Self::BF16,
+        }
+    }
 }
 
 #[derive(clap::Args)]

@@ -1,22 +1,12 @@
 //! Tilings for the kernels that keep their input in registers.
 
 use super::holding::{Holding, Load};
-use super::{LINE, Partials, Tiler, Tiling, Vectors, lcm};
+use super::{Partials, Tiler, Tiling, Vectors, lcm};
 use crate::geometry::Scope;
-use crate::plan::Strategy;
 use crate::plan::kernel::{Flag, Shape};
 use crate::plan::memory::VECTOR_BYTES;
 use crate::plan::uniform::Sizes;
-
-/// Elements of a run whose column sums a workgroup holds as well.
-const MOST_COLUMN_SUMS: usize = 8192;
-/// Runs that a team sums one after another. Rounding errors grow with their number.
-const MOST_SUMMED_RUNS: usize = 64;
-/// Channels that one invocation merges into a group, for the same reason.
-const MOST_MERGED_CHANNELS: usize = 128;
-/// Halves of words are written by atomics, which cost more than a second read. But for columns this
-/// short, the statistics that splitting stores cost more still.
-const SHORT_COLUMN: usize = 16;
+use crate::plan::{Strategy, limits};
 
 impl Tiler<'_> {
     /// The length of a set, if the piece's sets are contiguous.
@@ -49,7 +39,7 @@ impl Tiler<'_> {
             let partials = Partials { lines: size.samples * size.outer, width: size.groups };
             Some(Tiling { partials, ..self.held_rows(length, false)? })
         } else if self.piece.whole.scope == Scope::Row {
-            let sums_columns = size.samples == 1 && length <= MOST_COLUMN_SUMS;
+            let sums_columns = size.samples == 1 && length <= self.target.tuning.summed_row;
             let with_sums = sums_columns.then(|| self.held_rows(length, true)).flatten();
             with_sums.or_else(|| self.held_rows(length, false))
         } else {
@@ -94,7 +84,7 @@ impl Tiler<'_> {
         let rounds = if column_sums {
             (2 * frame.rows * team)
                 .div_ceil(tuning.full_grid)
-                .clamp(4, MOST_SUMMED_RUNS)
+                .clamp(4, limits::SUMMED_RUNS)
                 .min(frame.rows)
         } else if stores_edges {
             period
@@ -118,10 +108,11 @@ impl Tiler<'_> {
         // Each lane has sums of its own, so narrower vectors leave less to total over the team.
         let lanes = self.aligned_lanes(frame.length, 4);
         let has_half_words = lanes * self.element_size() < 4;
-        let is_slow = has_half_words && frame.rows > SHORT_COLUMN && !self.is_forced();
+        let is_slow =
+            has_half_words && frame.rows > self.target.tuning.short_column && !self.is_forced();
         if !self.has_columns()
             || size.inner > 1
-            || size.group > MOST_MERGED_CHANNELS
+            || size.group > limits::MERGED_CHANNELS
             || spans_samples
             || is_slow
         {
@@ -169,7 +160,7 @@ impl Tiler<'_> {
         };
         // A lone vector is half of the least that memory delivers.
         let narrowest = tile_of(if self.is_forced() { VECTOR_BYTES } else { 2 * VECTOR_BYTES });
-        let widest = tile_of(LINE).min(tuning.side_by_side).max(narrowest);
+        let widest = tile_of(tuning.line).min(tuning.side_by_side).max(narrowest);
         let tiles = std::iter::successors(Some(widest), |tile| {
             Some(tile / 2).filter(|&tile| tile >= narrowest)
         });
@@ -180,18 +171,19 @@ impl Tiler<'_> {
 
     /// One dispatch in which several workgroups hold each set, if the strategy asks for it.
     pub fn cooperative(&self) -> Option<Tiling> {
-        let wanted = self.target.strategy == Strategy::Cooperative
-            && self.target.cooperates
-            && self.target.tuning.cooperates;
+        let tuning = &self.target.tuning;
+        let wanted = self.target.strategy == Strategy::Cooperative && self.target.cooperates;
         let length = self.contiguous_set().filter(|_| wanted && !self.problem.is_backward())?;
         let (frame, team) = (self.runs_of(length), self.target.workgroup());
         let Vectors { lanes, ragged, lead, most, .. } =
             self.vectors(length, 8, self.parameters_vary(length));
         // Each invocation collects one chunk.
-        let slots = [8, 16].into_iter().find(|slots| most <= slots * team * team)?;
+        let most_chunks = tuning.cooperating_workgroups.min(team);
+        let mut choices = [tuning.cooperative_slots, 2 * tuning.cooperative_slots].into_iter();
+        let slots = choices.find(|slots| (1..=slots * team * most_chunks).contains(&most))?;
         let chunks = most.div_ceil(slots * team);
         let shape = Shape { lanes, ragged, team, slots, ..Shape::single(team) };
-        let (teams, patience) = (frame.rows * chunks, self.target.tuning.patience);
+        let (teams, patience) = (frame.rows * chunks, tuning.patience);
         let sizes = Sizes { lead, teams, chunks, patience, ..Sizes::default() };
         Some(Tiling { flags: self.holding_flags(shape), ..Tiling::of_teams(frame, shape, sizes) })
     }

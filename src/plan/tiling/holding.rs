@@ -1,21 +1,10 @@
 //! How much of a set one invocation can keep in registers, and should.
 
 use super::{SLOT_CLASSES, Tiler, slot_class};
+use crate::plan::Strategy;
 use crate::plan::kernel::{Flag, Flags, Shape};
 use crate::plan::tensors::reduces_residual;
-use crate::plan::{Strategy, Tuning};
 use crate::{Activation, Operand};
-
-/// What a workgroup holds, of all tensors together: half of the registers of a large GPU's core.
-const HELD_BYTES: usize = 128 << 10;
-/// What an invocation holds. No GPU gives one more than 256 registers.
-const HELD_BYTES_EACH: usize = 512;
-/// Beyond this many registers, too few invocations run at once to hide the wait for memory.
-const COMFORTABLE_REGISTERS: usize = 80;
-/// Instructions that options may add to an unrolled kernel, which must fit the instruction cache.
-const EXTRA_INSTRUCTIONS: usize = 512;
-/// Where the results need more loads, each turn of four slots waits for memory again.
-const SLOTS_WITH_LOADS: usize = 16;
 
 /// What an invocation keeps of each vector.
 #[derive(Clone, Copy)]
@@ -52,11 +41,6 @@ impl Tiler<'_> {
         self.target.strategy == Strategy::Fused
     }
 
-    /// A forced strategy fuses whatever a large GPU could hold.
-    fn capacity(&self) -> &Tuning {
-        if self.is_forced() { &Tuning::DISCRETE } else { &self.target.tuning }
-    }
-
     /// Tensors that stay in registers between the reduction and the results.
     fn held_tensors(&self) -> usize {
         1 + usize::from(self.problem.is_backward()) + usize::from(reduces_residual(self.problem))
@@ -87,19 +71,17 @@ impl Tiler<'_> {
         // An edge has masks, and usually comes with a loop.
         let edge = if ragged { 2 } else { 0 };
         let each = lanes * (self.held_tensors() + extra_registers) + 1;
-        let by_code = EXTRA_INSTRUCTIONS / self.extra_instructions(lanes, parameters_vary).max(1);
+        let by_code = self.target.tuning.extra_instructions
+            / self.extra_instructions(lanes, parameters_vary).max(1);
         let loads_again = parameters_vary || self.problem.uses(Operand::Residual);
-        let by_waits = if loads_again && self.target.tuning.sector > 0 {
-            SLOTS_WITH_LOADS
-        } else {
-            usize::MAX
-        };
+        let by_waits = if loads_again { self.target.tuning.slots_with_loads } else { usize::MAX };
         (registers / each).saturating_sub(edge).min(by_code).min(by_waits)
     }
 
     /// Vectors for each invocation to hold, up to `most`, if the team can grow to allow that.
     pub(super) fn preferred_slots(&self, load: Load, most: usize) -> usize {
-        let comfortable = self.lean_slots(Load { ragged: false, ..load }, COMFORTABLE_REGISTERS);
+        let comfortable = self
+            .lean_slots(Load { ragged: false, ..load }, self.target.tuning.comfortable_registers);
         let possible = self.lean_slots(load, self.target.tuning.registers);
         class_below(most.min(comfortable).min(possible)).unwrap_or(1)
     }
@@ -113,21 +95,23 @@ impl Tiler<'_> {
         wanted: usize,
         spacing: usize,
     ) -> Option<Holding> {
-        let capacity = self.capacity();
+        let own = self.target.tuning;
+        let capacity = if self.is_forced() { own.with_large_capacity() } else { own };
         let largest = self.target.largest_workgroup(capacity.largest_workgroup) / spacing;
         let team = Some(wanted.min(largest).min(capacity.fused_team)).filter(|&team| team > 0)?;
         let slots = slot_class(vectors.div_ceil(team))?;
         let vector_bytes = load.lanes * self.element_size() * self.held_tensors();
         let is_lean = slots <= self.lean_slots(load, capacity.registers);
-        let fits = spacing * vectors * vector_bytes <= HELD_BYTES
-            && slots * vector_bytes <= HELD_BYTES_EACH
+        let fits = spacing * vectors * vector_bytes <= own.workgroup_bytes
+            && slots * vector_bytes <= own.invocation_bytes
             && (is_lean || (self.is_forced() && load.extra_registers == 0));
         fits.then_some(Holding { team, slots })
     }
 
     pub(super) fn holding_flags(&self, shape: Shape) -> Flags {
         let each = shape.slots * shape.lanes * self.held_tensors();
-        let is_crowded = each > 64 || each * shape.workgroup > HELD_BYTES / 4;
+        let is_crowded =
+            each > 64 || each * shape.workgroup > self.target.tuning.workgroup_bytes / 4;
         Flags::default().with(Flag::Repacks, self.element_size() < 4 && is_crowded)
     }
 }

@@ -15,12 +15,6 @@ use crate::geometry::{Piece, Scope};
 use crate::problem::Problem;
 use crate::tensor::View;
 
-/// Bytes in a cache line.
-const LINE: usize = 128;
-/// Batch norm treats shorter planes as columns, and walks across the batch.
-const SHORT_PLANE: usize = 256;
-/// With this many narrow vectors in a run, wide ones repay the work on its edges.
-const LONG_RUN: usize = 512;
 /// How many vectors an invocation can load at once. These are the only size classes.
 const SLOT_CLASSES: [usize; 12] = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64];
 
@@ -51,10 +45,10 @@ impl Tiling {
         Self::new(frame, shape, Sizes { workgroups: sizes.teams.div_ceil(tile), tile, ..sizes })
     }
 
-    /// Elements of each tensor that the dispatch reads or writes, leaving out mere edges.
+    /// Elements of each tensor that the dispatch reads or writes.
     pub fn elements_moved(&self) -> usize {
         let Frame { samples, rows, length, .. } = self.frame;
-        if self.flags.has(Flag::EdgesOnly) { 0 } else { samples * rows * length }
+        samples * rows * if self.flags.has(Flag::EdgesOnly) { self.shape.lanes } else { length }
     }
 }
 
@@ -111,7 +105,9 @@ impl Tiler<'_> {
     /// Whether invocations walk down the piece's columns rather than along its rows.
     fn has_columns(&self) -> bool {
         let whole = self.piece.whole;
-        whole.scope != Scope::Row && whole.size.outer > 1 && whole.size.inner < SHORT_PLANE
+        whole.scope != Scope::Row
+            && whole.size.outer > 1
+            && whole.size.inner < self.target.tuning.short_plane
     }
 
     fn runs_of(&self, length: usize) -> Frame {
@@ -151,7 +147,7 @@ impl Tiler<'_> {
     fn vectors(&self, length: usize, most: usize, parameters_vary: bool) -> Vectors {
         let widest = most.min(VECTOR_BYTES / self.element_size());
         let aligned = self.aligned_lanes(length, widest);
-        let is_long = length / aligned >= LONG_RUN && !parameters_vary;
+        let is_long = length / aligned >= self.target.tuning.long_run && !parameters_vary;
         // Halves of words can be written only by atomics.
         let least = if length > 2 { 4 / self.element_size() } else { 1 };
         let lanes = if is_long { widest } else { least };

@@ -1,16 +1,11 @@
 //! Tilings for the stages of the split strategy, which stream through any amount of data.
 
-use super::{LINE, Partials, Tiler, Tiling, lcm, slot_class};
+use super::{Partials, Tiler, Tiling, lcm, slot_class};
 use crate::geometry::Scope;
-use crate::plan::Target;
 use crate::plan::addressing::Frame;
 use crate::plan::kernel::{Flag, Flags, Shape};
 use crate::plan::uniform::Sizes;
-
-/// The first batch gives the pivot, and must be a quarter of all that is summed around it.
-const MOST_SUMMED_BATCHES: usize = 4;
-/// Partials that one invocation merges. Rounding errors grow with their number.
-const MOST_MERGED: usize = 64;
+use crate::plan::{Target, limits};
 
 impl Tiler<'_> {
     /// Batches for each invocation: as many as leave the device busy, up to `most`.
@@ -50,7 +45,7 @@ impl Tiler<'_> {
         // In a run of several lines, the first batch may be all padding where a later one is not.
         let is_broken = self.problem.padding.is_some() && length > size.inner;
         let most =
-            self.rounds(slots * vectors.lanes, if is_broken { 1 } else { MOST_SUMMED_BATCHES });
+            self.rounds(slots * vectors.lanes, if is_broken { 1 } else { limits::SUMMED_BATCHES });
         let team = vectors.team(length, slots * most, self);
         let team = team.min(self.target.tuning.streaming_team.clamp(2, workgroup));
         let slots = slot_class(vectors.most.div_ceil(team).min(slots)).unwrap_or(slots);
@@ -71,7 +66,8 @@ impl Tiler<'_> {
         let (frame, workgroup) = (self.columns(), self.target.workgroup());
         // Each lane has sums of its own, so narrower vectors leave less to total over the team.
         let lanes = self.aligned_lanes(frame.length, 4);
-        let (width, line) = (frame.length / lanes, LINE / (lanes * self.element_size()));
+        let (width, line) =
+            (frame.length / lanes, self.target.tuning.line / (lanes * self.element_size()));
         // In layer norm, each row has statistics of its own to look up.
         let slots = self.batch_slots(64, lanes).min(if self.piece.whole.scope == Scope::Row {
             8
@@ -79,7 +75,7 @@ impl Tiler<'_> {
             16
         });
         let slots = slot_class(frame.rows.min(slots)).unwrap_or(slots);
-        let most = self.rounds(slots * lanes, MOST_SUMMED_BATCHES);
+        let most = self.rounds(slots * lanes, limits::SUMMED_BATCHES);
         let side_by_side = line.min(self.target.tuning.side_by_side);
         let largest_team = self.target.tuning.streaming_team.min(workgroup) / side_by_side;
         // Where rows are narrow, teams side by side go on into the next rows.
@@ -117,12 +113,12 @@ impl Tiler<'_> {
         let is_light = !self.problem.is_backward()
             && self.extra_instructions(lanes, !is_periodic && self.parameters_vary(length)) < 32
             && (is_periodic || !has_lane_sets);
-        let slots = if vector_bytes < 16 && is_light { 8 } else { 4 };
+        let slots = tuning.normalize_slots * if vector_bytes < 16 && is_light { 2 } else { 1 };
 
         // After a period, each lane is back in its channel.
         let period = if is_periodic { lcm(size.width(), lanes) / lanes } else { 1 };
         let wanted = vectors.team(length, 2 * slots - 1, self).min(tuning.side_by_side);
-        let whole_lines = lcm(period, wanted.min(LINE / vector_bytes));
+        let whole_lines = lcm(period, wanted.min(tuning.line / vector_bytes));
         let period = if whole_lines * 4 * slots <= vectors.most { whole_lines } else { period };
         let interleave = wanted.min(vectors.most).next_multiple_of(period);
         let slots = 1 << (vectors.most / interleave).clamp(1, slots).ilog2();
@@ -165,15 +161,12 @@ pub(in crate::plan) fn merge(
 ) -> Tiling {
     let (workgroup, largest) = (target.workgroup(), target.tuning.streaming_team);
     let columns = side_by_side && results >= workgroup;
-    let largest = largest.min(workgroup) / if columns { 8 } else { 1 };
+    let largest = (largest.min(workgroup) / if columns { 8 } else { 1 }).max(1);
     // Few sizes, so that new lengths rarely need a new kernel.
     let slots = if count > 2 { 8 } else { 2 };
-    let team = [1, 8, 64]
-        .into_iter()
-        .find(|team| team * slots >= count)
-        .unwrap_or(largest)
-        .min(largest.max(1));
-    let chunks = count.div_ceil(team * MOST_MERGED);
+    let team =
+        [1, 8, 64].into_iter().find(|team| team * slots >= count).unwrap_or(largest).min(largest);
+    let chunks = count.div_ceil(team * limits::MERGED_PARTIALS);
     let frame = Frame { first: 0, samples: chunks, rows: results, length: count };
     let shape = Shape { columns, team, slots, ..Shape::single(workgroup) };
     let rounds = count.div_ceil(chunks * team * slots);

@@ -1,17 +1,7 @@
 //! The library's side of the browser test: its shaders, and layers to compare with f64.
 
-mod buffers;
-#[path = "../../../src/bin/gpunorm/case/mod.rs"]
-#[allow(dead_code, unused_imports, reason = "the command line uses the rest")]
-mod case;
-mod checks;
-
-// `case` runs on a `gpunorm::AutoNorm`, which comes with the CPU back end, and that takes far longer
-// to build than all the rest. So here `gpunorm` is the library with the GPU standing in for it.
-extern crate self as gpunorm;
-type AutoNorm = GpuNorm;
-
-use library::*;
+use gpunorm::reference::{Check, checks, shader_catalogue};
+use gpunorm::{Choice, DType, GpuNorm, Layer, Pass, TensorDesc, Tuning, wgpu};
 use wasm_bindgen::prelude::*;
 
 #[wasm_bindgen]
@@ -35,18 +25,15 @@ pub struct Shader {
 /// Every module that can be picked in a browser, where wgpu offers no subgroups.
 #[wasm_bindgen]
 pub fn shaders() -> Vec<Shader> {
-    gpunorm::shader_variants()
-        .iter()
-        .filter(|variant| !variant.uses_subgroups())
-        .map(|variant| Shader { name: format!("{variant:?}"), source: variant.source() })
-        .collect()
+    let portable = shader_catalogue().into_iter().filter(|shader| !shader.flags().contains(&"subgroups".into()));
+    portable.map(|shader| Shader { name: format!("{shader:?}"), source: shader.wgsl(wgpu::Backend::BrowserWebGpu) }).collect()
 }
 
 /// The checks, on an open device.
 #[wasm_bindgen]
 pub struct Suite {
     gpu: GpuNorm,
-    checks: Vec<checks::Check>,
+    checks: Vec<Check>,
 }
 
 #[wasm_bindgen]
@@ -54,9 +41,8 @@ impl Suite {
     pub async fn open() -> Result<Suite, JsError> {
         let gpu = GpuNorm::request().await?;
         // The adapter may be SwiftShader, but the kernels to try are those that users' GPUs get.
-        let mut target = gpu.target().clone();
-        target.tuning = Tuning::DISCRETE;
-        Ok(Self { gpu: gpu.with_target(target)?, checks: checks::all() })
+        let choice = Choice { tuning: Tuning::DISCRETE, ..gpu.target().choice() };
+        Ok(Self { gpu: gpu.with_choice(choice), checks: checks(true) })
     }
 
     pub fn names(&self) -> Vec<String> {
@@ -65,6 +51,13 @@ impl Suite {
 
     /// Throws unless the check passes.
     pub async fn run(&self, index: usize) -> Result<(), JsError> {
-        self.checks[index].run(&self.gpu).await.map_err(|error| JsError::new(&error.to_string()))
+        self.checks[index].on_gpu(&self.gpu).await.map(drop).map_err(|fault| JsError::new(&fault))
+    }
+
+    /// The microseconds of each candidate that the tuner times.
+    pub async fn tune(&self) -> Result<Vec<f64>, JsError> {
+        let (tensor, budget) = (TensorDesc::nchw(DType::F32, [64, 256]), std::time::Duration::from_secs(1));
+        let tuned = self.gpu.tune(&Layer::rms(-1), &tensor, Pass::Forward, budget).await?;
+        Ok(tuned.candidates.iter().map(|candidate| candidate.micros).collect())
     }
 }

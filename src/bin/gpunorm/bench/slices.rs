@@ -3,70 +3,63 @@
 use std::cell::RefCell;
 
 use anyhow::Result;
+use gpunorm::reference::{Outcome, host_micros, parallel_copy};
 use gpunorm::wgpu::{self, BufferUsages as Usages};
-use gpunorm::{AutoNorm, Element, GpuNorm, Pass};
+use gpunorm::{AutoNorm, GpuNorm, Plan};
 
-use super::timing::{medians, on_host, parallel_copy};
-use super::{Row, Settings};
-use crate::case::{Case, Data, Outcome, Typed};
+use super::{Job, Row};
 
-pub fn measure<T: Element>(
-    norms: &[AutoNorm],
-    case: &Case,
-    data: &Data,
-    settings: &Settings,
-) -> Result<Vec<Row>> {
-    let (layer, tensor) = (case.layer(data), case.tensor());
-    let call = |norm: &AutoNorm, typed: &mut Typed<T>, backward: bool, save_statistics: bool| {
-        let (pass, slices) =
-            if backward { typed.backward(case) } else { typed.forward(case, save_statistics) };
-        norm.run_blocking(&layer, &tensor, pass, slices)
+pub fn on_cpu(norm: &AutoNorm, job: &Job) -> Result<Vec<Row>> {
+    let Job { case, data, .. } = job;
+    // Each tensor counts once, since what comes from the cache cannot be told.
+    let operands = case.layer(data).operands(&case.tensor(), case.last_pass())?;
+    let bytes: usize =
+        operands.iter().filter(|desc| desc.operand.is_tensor()).map(|desc| desc.bytes()).sum();
+    let row = Row::on_cpu(bytes as u64, verify(norm, job)?);
+    Ok(Row::timed(vec![row], &time(std::slice::from_ref(norm), parallel_copy, job)?))
+}
+
+pub fn on_gpu(gpu: &GpuNorm, plans: &[(String, Plan)], job: &Job) -> Result<Vec<Row>> {
+    let norms: Vec<_> =
+        plans.iter().map(|(_, plan)| AutoNorm::Gpu(gpu.with_choice(plan.choice()))).collect();
+    let rows = plans
+        .iter()
+        .zip(&norms)
+        .map(|((asked, plan), norm)| Ok(Row::planned(asked, plan, verify(norm, job)?)));
+    let round_trip = RoundTrip::new(gpu, job.case.tensor().buffer_size());
+    Ok(Row::timed(
+        rows.collect::<Result<_>>()?,
+        &time(&norms, |input, output| round_trip.run(input, output), job)?,
+    ))
+}
+
+fn verify(norm: &AutoNorm, job: &Job) -> Result<f64> {
+    job.verify(&pollster::block_on(Outcome::of(job.case, job.data, norm))?)
+}
+
+/// The microseconds of a copy of the input, and then of the case's last pass on each back end.
+fn time(norms: &[AutoNorm], copy: impl Fn(&[u8], &mut [u8]), job: &Job) -> Result<Vec<f64>> {
+    let Job { case, data, .. } = job;
+    let (layer, tensor, aliasing) = (case.layer(data), case.tensor(), case.aliasing());
+    let arrays = RefCell::new(Outcome::blank(case, data).into_arrays(case, data));
+    let call = |norm: &AutoNorm, pass, operands: &[_]| {
+        norm.run_blocking(&layer, &tensor, pass, arrays.borrow_mut().slices(operands, &aliasing))
     };
-    let fresh = || Typed::<T>::new(Outcome::blank(case, data), data);
-    let backward = case.backward.is_some();
-    let mut rows = Vec::new();
-    for norm in norms {
-        let mut typed = fresh();
-        let mut ran = call(norm, &mut typed, false, true)?;
-        if backward {
-            ran = call(norm, &mut typed, true, false)?;
-        }
-        let error = settings.reference.verify(&typed.into_outcome()).map_err(super::wrong)?;
-        rows.push(match norm {
-            AutoNorm::Gpu(gpu) => {
-                let plan =
-                    gpu.plan(&layer, &tensor, case.backward.map_or(Pass::Forward, Pass::Backward))?;
-                Row {
-                    strategy: ran.unwrap_or_default().to_string(),
-                    ..Row::planned(gpu.target().strategy, &plan, error)
-                }
-            }
-            AutoNorm::Cpu(_) => Row::on_cpu(case, error),
-        });
+    let (mut pass, mut operands) = Default::default();
+    for each in case.passes() {
+        (pass, operands) = (each, layer.operands(&tensor, each)?);
+        call(&norms[0], pass, &operands)?;
     }
-
-    let typed = RefCell::new(fresh());
-    call(&norms[0], &mut typed.borrow_mut(), false, true)?;
-    let round_trip = if let AutoNorm::Gpu(gpu) = &norms[0] {
-        Some(RoundTrip::new(gpu, tensor.buffer_size()))
-    } else {
-        None
-    };
-    let mut timers = vec![on_host(|| {
-        let Typed { sources: [input, ..], results: [output, ..], .. } = &mut *typed.borrow_mut();
-        let (input, output) = (bytemuck::cast_slice(input), bytemuck::cast_slice_mut(output));
-        match &round_trip {
-            Some(round_trip) => round_trip.run(input, output),
-            None => parallel_copy(input, output),
-        }
-    })];
-    let (call, typed) = (&call, &typed);
-    timers.extend(norms.iter().map(|norm| {
-        on_host(move || {
-            _ = call(norm, &mut typed.borrow_mut(), backward, false).expect("it ran before")
-        })
-    }));
-    Ok(Row::timed(rows, &medians(&mut timers, settings.rounds)))
+    // The copy works on the same memory as the layer, so that both find the same in the cache.
+    let mut copy = || arrays.borrow_mut().with_input_and_output(&copy);
+    let (call, operands) = (&call, &operands[..]);
+    let mut layers: Vec<_> = norms
+        .iter()
+        .map(|norm| move || _ = call(norm, pass, operands).expect("it ran before"))
+        .collect();
+    let mut contenders: Vec<&mut dyn FnMut()> = vec![&mut copy];
+    contenders.extend(layers.iter_mut().map(|call| call as &mut dyn FnMut()));
+    Ok(host_micros(job.turns, &mut contenders))
 }
 
 /// The GPU's yardstick for slices: an upload, a copy and a read-back, with buffers that are reused.

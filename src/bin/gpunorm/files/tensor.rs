@@ -1,11 +1,10 @@
 //! A tensor as a file stores it, which is not copied where its bytes can be used as they are.
 
-use std::borrow::Cow;
 use std::ops::{Deref, Range};
 
 use anyhow::{Result, bail};
 use bytemuck::pod_read_unaligned as read;
-use gpunorm::{DType, Element, bf16, f16};
+use gpunorm::{DType, bf16, f16};
 
 /// How a file stores each element.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -93,14 +92,22 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    /// The elements in row-major order.
-    pub fn elements<T: Element>(&self) -> Cow<'_, [T]> {
+    /// The elements in row-major order and in this type, if the file has them so, and aligned.
+    pub fn as_bytes(&self, dtype: DType) -> Option<&[u8]> {
         let bytes = &self.file[self.bytes.clone()];
-        if self.stored != Stored::Float(T::DTYPE) || self.big_endian || self.column_major {
-            return self.numbers().map(|number| T::from_f32(number.value() as f32)).collect();
+        let is_usable =
+            self.stored == Stored::Float(dtype) && !self.big_endian && !self.column_major;
+        (is_usable && bytes.as_ptr().align_offset(dtype.size()) == 0).then_some(bytes)
+    }
+
+    /// The elements in row-major order, rounded to `f32`.
+    pub fn to_f32(&self) -> Vec<f32> {
+        match self.stored {
+            Stored::Float(dtype) if !self.big_endian && !self.column_major => {
+                dtype.widen(&self.file[self.bytes.clone()])
+            }
+            _ => self.numbers().map(|number| number.value() as f32).collect(),
         }
-        bytemuck::try_cast_slice(bytes)
-            .map_or_else(|_| bytemuck::pod_collect_to_vec(bytes).into(), Cow::Borrowed)
     }
 
     /// Fails if a value would become infinite in `f32`.

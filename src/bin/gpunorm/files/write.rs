@@ -7,14 +7,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use atomic_write_file::AtomicWriteFile;
-use gpunorm::{DType, Element};
+use gpunorm::DType;
 use npyz::WriterBuilder;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::read::{Index, map};
 use super::{Tensor, has_extension};
-use crate::case::{from_bytes, to_bytes};
 
 const NPY_MAGIC: &[u8] = b"\x93NUMPY";
 
@@ -35,23 +34,10 @@ const RESULT_NAMES: [&str; 9] = [
 ];
 
 pub struct Named<'a> {
-    name: &'static str,
-    dtype: DType,
-    shape: &'a [usize],
-    bytes: Cow<'a, [u8]>,
-}
-
-impl<'a> Named<'a> {
-    pub fn new<T: Element>(name: &'static str, shape: &'a [usize], values: &'a [T]) -> Self {
-        Self { name, dtype: T::DTYPE, shape, bytes: bytemuck::cast_slice(values).into() }
-    }
-
-    pub fn in_type(self, dtype: DType) -> Self {
-        if dtype == self.dtype {
-            return self;
-        }
-        Self { dtype, bytes: to_bytes(dtype, &from_bytes(self.dtype, &self.bytes)).into(), ..self }
-    }
+    pub name: &'static str,
+    pub dtype: DType,
+    pub shape: &'a [usize],
+    pub bytes: Cow<'a, [u8]>,
 }
 
 /// An output file that is known to be writable, and has not been touched yet.

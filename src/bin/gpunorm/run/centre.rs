@@ -7,8 +7,8 @@
 use anyhow::{Result, ensure};
 use gpunorm::Layout;
 
-use crate::case::Kind;
 use crate::files::{Number, Tensor};
+use gpunorm::reference::Kind;
 
 /// Which elements share statistics.
 pub struct Sets {

@@ -5,9 +5,9 @@ use gpunorm::{DType, Layer, Layout, Param, TensorDesc};
 
 use super::Args;
 use super::centre::{Around, Centred, Sets, centred};
-use crate::case::{Kind, Shapes};
 use crate::files::{Stored, Tensor};
 use crate::options::blame;
+use gpunorm::reference::{Kind, Shapes};
 
 /// An array of `f32`, with the shape that its file gave.
 #[derive(Clone, Default)]
@@ -93,7 +93,7 @@ impl Job {
             };
             if file.shape.is_empty() {
                 file.check_range(option)?;
-                return Ok((file.elements::<f32>()[0].into(), None));
+                return Ok((file.to_f32()[0].into(), None));
             }
             let array = read_param(option, &file, &shapes, options.layout(), true)?;
             Ok(((&array.values).into(), Some(array)))
@@ -186,7 +186,7 @@ fn read_param(
         file.shape
     );
     file.check_range(option)?;
-    Ok(Array { values: file.elements::<f32>().into_owned(), shape: file.shape.clone() })
+    Ok(Array { values: file.to_f32(), shape: file.shape.clone() })
 }
 
 /// A subnormal `f32` keeps too few of a variance's digits.

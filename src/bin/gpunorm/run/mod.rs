@@ -2,15 +2,15 @@
 
 mod centre;
 mod job;
+mod results;
 
-use anyhow::{Context, Result, ensure};
-use gpunorm::{DType, Element, Gradients, Moments, Pass, Running, Slices, bf16, f16};
+use anyhow::{Result, ensure};
+use gpunorm::reference::{Arrays, Kind};
+use gpunorm::{Aliasing, AutoNorm, DType, Gradients, Operand, OperandDesc, Pass, Strategy};
 
-use self::centre::Centred;
-use self::job::{Array, Job};
-use crate::case::Kind;
+use self::job::Job;
 use crate::device::DeviceOptions;
-use crate::files::{Named, Output, Tensor};
+use crate::files::Output;
 use crate::options::{LayerOptions, blame};
 
 /// Each T is FILE.npy or FILE:NAME.
@@ -71,139 +71,82 @@ pub fn run(args: &Args) -> Result<()> {
         progress.inc(1);
         progress.set_message(stage);
     };
-    match job.tensor.dtype() {
-        DType::F32 => job.run::<f32>(args, output, next),
-        DType::F16 => job.run::<f16>(args, output, next),
-        DType::BF16 => job.run::<bf16>(args, output, next),
-    }
+    let mut arrays = job.arrays(args.layer.in_place);
+    next("opening the device");
+    let norm = args.device.open_for_host_memory()?;
+    next("normalizing");
+    let aliasing = if args.layer.in_place { Aliasing::in_place() } else { Aliasing::default() };
+    let ran = job.run(&norm, &job.passes(output.is_npy), &mut arrays, &aliasing);
+    let (strategy, operands) = ran.map_err(|error| blame(error, "--input"))?;
+    next("writing");
+    job.undo_centring(&mut arrays, args.layer.running());
+    output.write(
+        &job.results(&arrays, &operands),
+        &strategy.map_or("cpu".into(), |ran| ran.to_string()),
+    )
 }
 
 impl Job {
-    fn run<T: Element>(
-        mut self,
-        args: &Args,
-        file: Output,
-        next: impl Fn(&'static str),
-    ) -> Result<()> {
-        let (input, centres) = match &self.centred {
-            Some(Centred { values, centres, .. }) => {
-                (bytemuck::cast_slice(values).into(), &centres[..])
-            }
-            None => (self.input.elements::<T>(), &[][..]),
-        };
-        let [residual, grad_output] = [&self.residual, &self.grad_output]
-            .map(|tensor| tensor.as_ref().map(Tensor::elements::<T>));
-        next("opening the device");
-        let norm = args.device.open_for_host_memory()?;
-        let run = |pass, slices: Slices<T>| {
-            norm.run_blocking(&self.layer, &self.tensor, pass, slices)
-                .map_err(|error| blame(error, "--input"))
-        };
-
-        next("normalizing");
-        let saves = self.kind != Kind::Batch
-            && !file.is_npy
-            && (!matches!(self.kind, Kind::Rms(_)) || grad_output.is_some());
-        let sets = if saves { self.shapes.statistics.iter().product() } else { 0 };
-        let mut moments: Vec<Moments> = zeros(sets)?;
-        let mut output = zeros(input.len())?;
-        let mut slices = if args.layer.in_place {
-            output.copy_from_slice(&input);
-            Slices::in_place(&mut output)
-        } else {
-            Slices::new(&input).output(&mut output)
-        };
-        if let Some(residual) = &residual {
-            slices = slices.residual(residual);
-        }
-        if let Some([mean, var]) = &mut self.running {
-            slices = slices.running(&mut mean.values, &mut var.values);
-        }
-        let strategy = if saves {
-            run(Pass::ForwardWithStatistics, slices.statistics_out(&mut moments))
-        } else {
-            run(Pass::Forward, slices)
-        }?;
-
-        let gradient = |wanted: bool| wanted.then(|| zeros::<T>(input.len())).transpose();
-        let mut grad_input = gradient(grad_output.is_some())?;
-        let mut grad_residual = gradient(grad_output.is_some() && residual.is_some())?;
-        let [mut grad_scale, mut grad_bias] =
-            self.affine.map(|array| array.filter(|_| grad_output.is_some()));
-        if let (Some(grad_output), Some(grad_input)) = (&grad_output, &mut grad_input) {
-            let wanted = Gradients {
-                input: true,
-                residual: residual.is_some(),
-                scale: grad_scale.is_some(),
-                bias: grad_bias.is_some(),
-            };
-            let mut slices = Slices::new(&input).grad_output(grad_output).grad_input(grad_input);
-            if let (Some(residual), Some(gradient)) = (&residual, &mut grad_residual) {
-                slices = slices.residual(residual).grad_residual(gradient);
-            }
-            if let Some(gradient) = &mut grad_scale {
-                slices = slices.grad_scale(&mut gradient.values);
-            }
-            if let Some(gradient) = &mut grad_bias {
-                slices = slices.grad_bias(&mut gradient.values);
-            }
-            run(Pass::Backward(wanted), if saves { slices.statistics(&moments) } else { slices })?;
-        }
-
-        next("writing");
-        if let (Some(centred), Some(gradient)) = (&self.centred, &mut grad_input) {
-            centred.restore_gradient(bytemuck::cast_slice_mut(gradient));
-        }
-        if let Some([mean, var]) = &mut self.running {
-            let Running { weight, unbiased } = args.layer.running();
-            for (set, centre) in centres.iter().enumerate().filter(|(_, centre)| centre.count > 1) {
-                let add = |old: &mut f32, rest: f64| {
-                    *old = (f64::from(*old) + f64::from(weight) * rest) as f32
-                };
-                let seen =
-                    f64::from(moments[set].m2) / (centre.count - usize::from(unbiased)) as f64;
-                add(&mut mean.values[set], centre.value());
-                add(&mut var.values[set], seen * (centre.divisor.powi(2) - 1.0));
-            }
-        }
-        let centre = |set: usize| centres.get(set).map_or(0.0, |centre| centre.value());
-        let divisor = |set: usize| centres.get(set).map_or(1.0, |centre| centre.divisor);
-        let statistic = |of: &dyn Fn(usize, Moments) -> f64| {
-            let values =
-                moments.iter().enumerate().map(|(set, &moments)| of(set, moments) as f32).collect();
-            (saves && !matches!(self.kind, Kind::Rms(_)))
-                .then(|| Array { shape: self.shapes.statistics.clone(), values })
-        };
-        let [running_mean, running_var] = self.running.map_or([None, None], |both| both.map(Some));
-        let tensors = [
-            ("output", Some(output)),
-            ("grad_input", grad_input),
-            ("grad_residual", grad_residual),
+    /// What the passes read, which stays in its file where it can.
+    fn arrays(&self, in_place: bool) -> Arrays<'_> {
+        let (mut arrays, dtype) = (Arrays::default(), self.tensor.dtype());
+        let input = self.centred.is_none().then_some(&self.input);
+        let files = [
+            (Operand::Input, input),
+            (Operand::Residual, self.residual.as_ref()),
+            (Operand::GradOutput, self.grad_output.as_ref()),
         ];
-        let arrays = [
-            ("mean", statistic(&|set, moments| moments.mean() + centre(set))),
-            ("var", statistic(&|set, moments| moments.variance() * divisor(set).powi(2))),
-            ("running_mean", running_mean),
-            ("running_var", running_var),
-            ("grad_scale", grad_scale),
-            ("grad_bias", grad_bias),
-        ];
-        let tensors = tensors.iter().filter_map(|(name, values)| {
-            Some(
-                Named::new(name, self.tensor.shape(), values.as_ref()?)
-                    .in_type(self.input.stored.dtype()),
-            )
-        });
-        let arrays = arrays.iter().filter_map(|(name, array)| {
-            array.as_ref().map(|array| Named::new(name, &array.shape, &array.values))
-        });
-        file.write(
-            &tensors.chain(arrays).collect::<Vec<_>>(),
-            &strategy.map_or("cpu".into(), |strategy| strategy.to_string()),
-        )
+        for (operand, file) in files {
+            match file.map(|file| (file, file.as_bytes(dtype))) {
+                Some((_, Some(bytes))) => arrays.borrow(operand, bytes),
+                Some((file, None)) => arrays.insert(operand, &dtype.narrow(&file.to_f32())),
+                None => {}
+            }
+        }
+        if let Some(centred) = &self.centred {
+            arrays.borrow(Operand::Input, bytemuck::cast_slice(&centred.values));
+        }
+        for (operand, array) in [Operand::RunningMean, Operand::RunningVar]
+            .into_iter()
+            .zip(self.running.iter().flatten())
+        {
+            arrays.insert(operand, bytemuck::cast_slice(&array.values));
+        }
+        if in_place {
+            arrays.copy(Operand::Input, Operand::Output);
+        }
+        arrays
     }
-}
 
-fn zeros<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
-    bytemuck::try_zeroed_vec(len).ok().context("--input: its results do not fit in memory")
+    /// Statistics are saved only for the output file or for the backward pass.
+    fn passes(&self, is_npy: bool) -> Vec<Pass> {
+        let [scale, bias] = self.affine.each_ref().map(Option::is_some);
+        let wanted = Gradients { input: true, residual: self.residual.is_some(), scale, bias };
+        let backward = self.grad_output.is_some().then_some(Pass::Backward(wanted));
+        let saves =
+            self.kind != Kind::Batch && (backward.is_some() || (!is_npy && self.kind.has_mean()));
+        [if saves { Pass::ForwardWithStatistics } else { Pass::Forward }]
+            .into_iter()
+            .chain(backward)
+            .collect()
+    }
+
+    /// The forward pass's strategy, and the operands of all passes.
+    fn run(
+        &self,
+        norm: &AutoNorm,
+        passes: &[Pass],
+        arrays: &mut Arrays,
+        aliasing: &Aliasing,
+    ) -> gpunorm::Result<(Option<Strategy>, Vec<OperandDesc>)> {
+        let (mut strategy, mut all) = (None, Vec::new());
+        for &pass in passes {
+            let operands = self.layer.operands(&self.tensor, pass)?;
+            arrays.make_room(&operands)?;
+            let slices = arrays.slices(&operands, aliasing);
+            strategy = strategy.or(norm.run_blocking(&self.layer, &self.tensor, pass, slices)?);
+            all.extend(operands);
+        }
+        Ok((strategy, all))
+    }
 }

@@ -1,9 +1,10 @@
-//! The plain formulas in f64, and how far a result may be from them. This shares no code with the
-//! library.
+//! The plain formulas in f64, and how far a result may be from them. They share no code with the
+//! back ends.
 
-use gpunorm::{Activation, DType, Layout};
+use rayon::prelude::*;
 
 use super::{Case, Data, Kind, Outcome};
+use crate::{Activation, DType, Layout, Moments, Operand};
 
 /// The error allowed, relative to a value's magnitude, before it is rounded to its type.
 const TOLERANCE: f64 = 1e-5;
@@ -58,7 +59,7 @@ impl<'a> Reference<'a> {
         } else {
             sample_len / channels.max(1)
         };
-        let mut sets = vec![Set::default(); shapes.statistics.iter().product()];
+        let mut sets = vec![Set::default(); shapes.sets()];
         let grad_affine = [&data.scale, &data.bias].map(|values| vec![(0.0, 0.0); values.len()]);
         let mut reference =
             Self { case, data, sizes: [sample_len, channels, step], sets: Vec::new(), grad_affine };
@@ -230,47 +231,41 @@ impl<'a> Reference<'a> {
         outcome: &Outcome,
         wanted: impl Fn(&str) -> bool,
     ) -> Result<f64, String> {
-        let whole = Outcome::blank(self.case, self.data).lengths();
-        for ((name, len), (_, actual)) in whole.into_iter().zip(outcome.lengths()) {
-            let expected = if wanted(name) { len } else { 0 };
+        let lengths = outcome.floats().into_iter().map(|(operand, values)| (operand, values.len()));
+        for (operand, actual) in lengths.chain([(Operand::Statistics, outcome.statistics.len())]) {
+            let expected = if wanted(operand.name()) { self.case.result_len(operand) } else { 0 };
             if actual != expected {
-                return Err(format!("{name} has {actual} values, not {expected}"));
+                return Err(format!("{operand} has {actual} values, not {expected}"));
             }
         }
-        let (dtype, eps) = (self.case.dtype, f64::from(self.case.eps));
-        let statistic = |of: fn(gpunorm::Moments) -> f64| {
-            outcome.statistics.iter().map(|&moments| of(moments) as f32).collect::<Vec<_>>()
-        };
-        let set = |index: usize| self.sets[index];
-        let errors = [
-            compare("output", dtype, &outcome.output, |index| self.output(index)),
-            compare("count", DType::F32, &statistic(|moments| moments.count.into()), |index| {
-                (set(index).count, 0.0)
-            }),
-            compare("mean", DType::F32, &statistic(|moments| moments.mean()), |index| {
-                (set(index).mean, set(index).var.sqrt())
-            }),
-            compare("var", DType::F32, &statistic(|moments| moments.variance()), |index| {
-                (set(index).var, set(index).var + eps)
-            }),
-            compare("running_mean", DType::F32, &outcome.running_mean, |index| {
-                self.running(index)[0]
-            }),
-            compare("running_var", DType::F32, &outcome.running_var, |index| {
-                self.running(index)[1]
-            }),
-            compare("grad_input", dtype, &outcome.grad_input, |index| self.grad_input(index)),
-            compare("grad_residual", dtype, &outcome.grad_residual, |index| {
-                self.grad_residual(index)
-            }),
-            compare("grad_scale", DType::F32, &outcome.grad_scale, |index| {
-                self.grad_affine[0][index]
-            }),
-            compare("grad_bias", DType::F32, &outcome.grad_bias, |index| {
-                self.grad_affine[1][index]
-            }),
-        ];
-        errors.into_iter().try_fold(0.0, |worst, error| Ok(error?.max(worst)))
+        let mut errors = Vec::new();
+        for (operand, values) in outcome.floats() {
+            let expected = |index| self.expected(operand, index);
+            errors.push(compare(operand.name(), self.case.dtype_of(operand), values, expected)?);
+        }
+        let mut statistic =
+            |name, of: fn(Moments) -> f64, expected: &(dyn Fn(Set) -> Expected + Sync)| {
+                let values: Vec<_> =
+                    outcome.statistics.iter().map(|&moments| of(moments) as f32).collect();
+                compare(name, DType::F32, &values, |index| expected(self.sets[index]))
+                    .map(|error| errors.push(error))
+            };
+        statistic("count", |moments| moments.count.into(), &|set| (set.count, 0.0))?;
+        statistic("mean", Moments::mean, &|set| (set.mean, set.var.sqrt()))?;
+        statistic("var", Moments::variance, &|set| (set.var, set.var + f64::from(self.case.eps)))?;
+        Ok(errors.into_iter().fold(0.0, f64::max))
+    }
+
+    fn expected(&self, result: Operand, index: usize) -> Expected {
+        match result {
+            Operand::RunningMean => self.running(index)[0],
+            Operand::RunningVar => self.running(index)[1],
+            Operand::GradInput => self.grad_input(index),
+            Operand::GradResidual => self.grad_residual(index),
+            Operand::GradScale => self.grad_affine[0][index],
+            Operand::GradBias => self.grad_affine[1][index],
+            _ => self.output(index),
+        }
     }
 }
 
@@ -278,7 +273,7 @@ fn compare(
     name: &str,
     dtype: DType,
     values: &[f32],
-    expected: impl Fn(usize) -> Expected,
+    expected: impl Fn(usize) -> Expected + Sync,
 ) -> Result<f64, String> {
     // A step of the type, its smallest normal value, and its largest value.
     let (step, tiny, largest) = match dtype {
@@ -286,8 +281,7 @@ fn compare(
         DType::F16 => (2f32.powi(-10), 2f32.powi(-14), 65504.0),
         DType::BF16 => (2f32.powi(-7), f32::MIN_POSITIVE, f32::MAX),
     };
-    let mut worst = 0.0;
-    for (index, &value) in values.iter().enumerate() {
+    let error = |(index, &value): (usize, &f32)| {
         let (want, magnitude) = expected(index);
         let excess =
             (f64::from(value) - want).abs() - f64::from(step) * want.abs() - f64::from(tiny);
@@ -299,15 +293,21 @@ fn compare(
             !value.is_finite() && !want.is_finite()
         };
         if excess <= 0.0 || overflowed || both_spoiled {
-            continue;
+            return Ok(0.0);
         }
         let share = excess / (TOLERANCE * magnitude);
-        if share.is_nan() || share > 1.0 {
-            return Err(format!("{name}[{index}] is {value}, not {want}"));
+        if share <= 1.0 {
+            Ok(share)
+        } else {
+            Err(format!("{name}[{index}] is {value}, not {want}"))
         }
-        worst = share.max(worst);
-    }
-    Ok(worst)
+    };
+    values
+        .par_iter()
+        .enumerate()
+        .with_min_len(1 << 14)
+        .map(error)
+        .try_reduce(|| 0.0, |a, b| Ok(a.max(b)))
 }
 
 /// The activation's value and slope.
@@ -332,6 +332,6 @@ fn activate(activation: Activation, z: f64) -> (f64, f64) {
             2.0 * root * (z + 0.044715 * z.powi(3)),
             2.0 * root * (1.0 + 3.0 * 0.044715 * z * z),
         ),
-        _ => (z, 1.0),
+        Activation::Identity => (z, 1.0),
     }
 }

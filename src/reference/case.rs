@@ -1,14 +1,10 @@
-//! A layer on seeded random data, with its answer in f64. `check`, `bench`, the tests and the
-//! benchmarks all use this.
+//! A layer with its tensor and options, and seeded random data for it.
 
-mod outcome;
-mod reference;
-
-use gpunorm::{
-    Activation, DType, Element, Gradients, Layer, Layout, Param, Running, TensorDesc, bf16, f16,
+use super::Reference;
+use crate::{
+    Activation, Aliasing, DType, Gradients, Layer, Layout, Lengths, Operand, Param, Pass, Running,
+    TensorDesc,
 };
-pub use outcome::{Outcome, Typed};
-pub use reference::Reference;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -21,6 +17,10 @@ pub enum Kind {
 }
 
 impl Kind {
+    pub fn has_mean(self) -> bool {
+        !matches!(self, Self::Rms(_))
+    }
+
     /// Only `Batch` uses `mean` and `var`.
     pub fn layer(self, mean: Param, var: Param) -> Layer {
         match self {
@@ -69,6 +69,10 @@ impl Shapes {
         };
         Self { rank, samples, channels: vec![channels], statistics, trailing: false }
     }
+
+    pub fn sets(&self) -> usize {
+        self.statistics.iter().product()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -76,6 +80,17 @@ pub enum Affine {
     Scalar(f32),
     PerChannel,
     PerSample,
+}
+
+impl Affine {
+    fn len(self, shapes: &Shapes) -> usize {
+        let channels: usize = shapes.channels.iter().product();
+        match self {
+            Self::Scalar(_) => 1,
+            Self::PerChannel => channels,
+            Self::PerSample => shapes.samples * channels,
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -93,6 +108,8 @@ pub struct Case {
     pub lengths: bool,
     pub running: Option<Running>,
     pub in_place: bool,
+    /// The forward pass writes its statistics, if it computes any.
+    pub saves_statistics: bool,
     /// The gradients of a backward pass, if one follows.
     pub backward: Option<Gradients>,
     /// Added to the input, whose spread is about 1.
@@ -137,6 +154,7 @@ impl Case {
             lengths: false,
             running: (kind == Kind::BatchTraining).then(Running::default),
             in_place: false,
+            saves_statistics: true,
             backward: None,
             mean: 0.0,
             seed: 0,
@@ -150,12 +168,50 @@ impl Case {
         Self {
             backward: Some(Gradients { input: true, residual: self.residual, scale, bias }),
             in_place: false,
+            saves_statistics: true,
             ..self
         }
     }
 
     pub fn tensor(&self) -> TensorDesc {
         TensorDesc::new(self.dtype, self.layout, &self.shape)
+    }
+
+    /// The forward pass, and the backward pass if there is one.
+    pub fn passes(&self) -> impl Iterator<Item = Pass> + use<> {
+        let saves = self.saves_statistics && self.kind != Kind::Batch;
+        let forward = if saves { Pass::ForwardWithStatistics } else { Pass::Forward };
+        [forward].into_iter().chain(self.backward.map(Pass::Backward))
+    }
+
+    pub fn last_pass(&self) -> Pass {
+        self.passes().last().unwrap_or_default()
+    }
+
+    pub fn aliasing(&self) -> Aliasing {
+        if self.in_place { Aliasing::in_place() } else { Aliasing::default() }
+    }
+
+    pub fn dtype_of(&self, operand: Operand) -> DType {
+        if operand.is_tensor() { self.dtype } else { DType::F32 }
+    }
+
+    /// How many values the case's passes write to an operand.
+    pub fn result_len(&self, operand: Operand) -> usize {
+        let (shapes, wanted) = (self.shapes(), self.backward.unwrap_or_default());
+        let (is_written, len) = match operand {
+            Operand::Output => (true, self.elements()),
+            Operand::GradInput => (wanted.input, self.elements()),
+            Operand::GradResidual => (wanted.residual, self.elements()),
+            Operand::GradScale => (wanted.scale, self.scale.len(&shapes)),
+            Operand::GradBias => (wanted.bias, self.bias.len(&shapes)),
+            Operand::RunningMean | Operand::RunningVar => (self.running.is_some(), shapes.sets()),
+            Operand::Statistics => {
+                (self.saves_statistics && self.kind != Kind::Batch, shapes.sets())
+            }
+            _ => (false, 0),
+        };
+        if is_written { len } else { 0 }
     }
 
     pub fn shapes(&self) -> Shapes {
@@ -183,8 +239,7 @@ impl Case {
         };
         let mut affine = |affine, low, high| match affine {
             Affine::Scalar(value) => vec![value],
-            Affine::PerChannel => uniform(channels, low, high),
-            Affine::PerSample => uniform(samples * channels, low, high),
+            _ => uniform(Affine::len(affine, &self.shapes()), low, high),
         };
         let (scale, bias) = (affine(self.scale, -2.0, 2.0), affine(self.bias, -1.0, 1.0));
         let given = if self.kind == Kind::Batch || self.running.is_some() { channels } else { 0 };
@@ -197,7 +252,7 @@ impl Case {
                 .iter_mut()
                 .enumerate()
                 .for_each(|(index, value)| *value += drift * index as f32 / len as f32);
-            from_bytes(self.dtype, &to_bytes(self.dtype, &values))
+            self.dtype.widen(&self.dtype.narrow(&values))
         };
         let (input, residual, grad_output) = (
             tensor(true, self.mean, 8.0),
@@ -214,90 +269,47 @@ impl Case {
         data
     }
 
+    /// The layer, with the data's parameters.
     pub fn layer(&self, data: &Data) -> Layer {
         let param = |affine, values: &Vec<f32>| {
             if let Affine::Scalar(value) = affine { Param::Scalar(value) } else { values.into() }
         };
-        let layer = self.kind.layer((&data.mean).into(), (&data.var).into());
-        self.options(layer, data)
-            .scale(param(self.scale, &data.scale))
-            .bias(param(self.bias, &data.bias))
+        let (scale, bias) = (param(self.scale, &data.scale), param(self.bias, &data.bias));
+        self.layer_with(
+            [scale, bias, (&data.mean).into(), (&data.var).into()],
+            (&data.lengths).into(),
+        )
     }
 
-    /// Gives a layer all of the case's options but the scale and the bias.
-    pub fn options(&self, layer: Layer, data: &Data) -> Layer {
-        let mut layer = layer.eps(self.eps).activation(self.activation);
+    /// The layer, with its parameters in `f32` buffers.
+    pub fn layer_on_buffers(&self) -> Layer {
+        let param = |affine| match affine {
+            Affine::Scalar(value) => Param::Scalar(value),
+            Affine::PerChannel => Param::Buffer(DType::F32),
+            Affine::PerSample => Param::BufferPerSample(DType::F32),
+        };
+        self.layer_with(
+            [self.scale, self.bias, Affine::PerChannel, Affine::PerChannel].map(param),
+            Lengths::Buffer,
+        )
+    }
+
+    fn layer_with(&self, [scale, bias, mean, var]: [Param; 4], lengths: Lengths) -> Layer {
+        let mut layer = self
+            .kind
+            .layer(mean, var)
+            .scale(scale)
+            .bias(bias)
+            .eps(self.eps)
+            .activation(self.activation);
         if self.residual {
             layer = layer.residual();
         }
         if self.lengths {
-            layer = layer.lengths(&data.lengths);
+            layer = layer.lengths(lengths);
         }
         self.running.into_iter().fold(layer, Layer::running)
     }
-}
-
-pub fn narrowed<T: Element>(values: &[f32]) -> Vec<T> {
-    values.iter().map(|&value| T::from_f32(value)).collect()
-}
-
-pub fn widened<T: Element>(values: &[T]) -> Vec<f32> {
-    values.iter().map(|&value| value.into()).collect()
-}
-
-pub fn to_bytes(dtype: DType, values: &[f32]) -> Vec<u8> {
-    match dtype {
-        DType::F32 => bytemuck::cast_slice(values).to_vec(),
-        DType::F16 => bytemuck::cast_slice(&narrowed::<f16>(values)).to_vec(),
-        DType::BF16 => bytemuck::cast_slice(&narrowed::<bf16>(values)).to_vec(),
-    }
-}
-
-pub fn from_bytes(dtype: DType, bytes: &[u8]) -> Vec<f32> {
-    match dtype {
-        DType::F32 => bytemuck::pod_collect_to_vec(bytes),
-        DType::F16 => widened::<f16>(&bytemuck::pod_collect_to_vec(bytes)),
-        DType::BF16 => widened::<bf16>(&bytemuck::pod_collect_to_vec(bytes)),
-    }
-}
-
-/// Every layer in each layout, in shapes that reach the different kernels. Each comes in `types` of
-/// the three types.
-pub fn sampler(types: usize) -> Vec<Case> {
-    use Activation::{Clamp, Gelu, GeluTanh, Identity, LeakyRelu, Relu, Silu};
-    let layers: [(Kind, &[usize], Activation); 8] = [
-        (Kind::Instance, &[2, 16, 16, 16], Identity),
-        (Kind::Instance, &[2, 3, 40_001], Gelu),
-        (Kind::Batch, &[3, 65, 7, 7], Relu),
-        (Kind::BatchTraining, &[4, 24, 9, 9], Clamp(0.0, 6.0)),
-        (Kind::Group(4), &[2, 40, 12, 12], Silu),
-        (Kind::Group(3), &[3, 6, 301], LeakyRelu(0.1)),
-        (Kind::Layer(-1), &[37, 768], GeluTanh),
-        (Kind::Rms(-1), &[5, 3, 1001], Identity),
-    ];
-    let mut cases = Vec::new();
-    for (index, (kind, shape, activation)) in layers.into_iter().enumerate() {
-        let layouts = if matches!(kind, Kind::Layer(_) | Kind::Rms(_)) { 1 } else { 2 };
-        for (first, layout) in [Layout::Nchw, Layout::Nhwc].into_iter().enumerate().take(layouts) {
-            for turn in (0..types).map(|turn| (index + first + turn) % 3) {
-                let dtype = [DType::F32, DType::F16, DType::BF16][turn];
-                let mean = if dtype == DType::F32 { 1e4 } else { 3.0 };
-                let case = Case {
-                    activation,
-                    mean,
-                    residual: index % 2 == 0,
-                    ..Case::new(kind, dtype, layout, shape)
-                };
-                let case = if kind == Kind::Group(3) {
-                    Case { lengths: true, scale: Affine::PerSample, ..case }
-                } else {
-                    case
-                };
-                cases.push(if (index + turn) % 3 == 0 { case.with_backward() } else { case });
-            }
-        }
-    }
-    cases
 }
 
 impl std::fmt::Display for Case {

@@ -2,55 +2,34 @@
 
 use std::collections::HashSet;
 
-use super::kernel::{Flag, Stage};
-use super::{Plan, Strategy, Target, Tuning, Variant};
-use crate::{Activation, DType, Gradients, Layer, Operand, Param, Pass, Running, TensorDesc};
+use crate::{
+    Activation, Aliasing, DType, Gradients, Layer, Operand, Param, Pass, Plan, Running, Shader,
+    Strategy, Target, TensorDesc, Tuning,
+};
 
-/// One WGSL module.
-#[doc(hidden)]
-#[derive(Clone, Debug)]
-pub struct ShaderVariant(Variant);
-
-impl ShaderVariant {
-    pub fn source(&self) -> String {
-        self.0.source()
-    }
-
-    pub fn entry_point(&self) -> &'static str {
-        self.0.kernel.stage.name()
-    }
-
-    pub fn uses_subgroups(&self) -> bool {
-        self.0.kernel.shuffles > 0
-    }
-
-    pub fn is_cooperative(&self) -> bool {
-        self.0.kernel.stage == Stage::Cooperative
-    }
-}
-
-/// Variants combine freely, so they are too many to list. These show each kernel with every value
-/// of every flag that the shaders test, in either pass.
-#[doc(hidden)]
-pub fn shader_variants() -> Vec<ShaderVariant> {
-    let (mut seen, mut variants) = (HashSet::new(), Vec::new());
-    for (index, plan) in plans().enumerate() {
-        for dispatch in &plan.dispatches {
-            let in_place = |operand| match operand {
-                Operand::Output if index % 2 == 1 => Operand::Input,
-                Operand::GradInput if index % 2 == 1 => Operand::GradOutput,
-                other => other,
-            };
-            let variant = dispatch.variant_with(in_place);
-            let kernel = (variant.kernel.stage, variant.kernel.flags.has(Flag::Backward));
-            let before = seen.len();
-            seen.extend(variant.flags().into_iter().map(|flag| (kernel, flag)));
+/// Flags combine freely, so the shaders are too many to list. These show each kernel with every flag
+/// that the planner sets for it, in either pass.
+pub fn shader_catalogue() -> Vec<Shader> {
+    let unpadded = Aliasing::default().unpadded(Operand::Input).unpadded(Operand::Output);
+    let aliasings = [
+        Aliasing::default(),
+        Aliasing::in_place(),
+        unpadded,
+        Aliasing::default(),
+        Aliasing::in_place(),
+    ];
+    let (mut seen, mut shaders) = (HashSet::new(), Vec::new());
+    for (plan, aliasing) in plans().zip(aliasings.iter().cycle()) {
+        for shader in plan.program(aliasing).into_iter().map(|dispatch| dispatch.shader) {
+            let (flags, before) = (shader.flags(), seen.len());
+            let kernel = (shader.entry_point(), flags.iter().any(|flag| flag == "backward"));
+            seen.extend(flags.into_iter().map(|flag| (kernel, flag)));
             if seen.len() > before {
-                variants.push(ShaderVariant(variant));
+                shaders.push(shader);
             }
         }
     }
-    variants
+    shaders
 }
 
 fn layers() -> Vec<Layer> {

@@ -1,7 +1,9 @@
-//! One dispatch, and how it is put together from a tiling and its operands.
+//! A step is a dispatch whose buffers are not known yet. It is made of a tiling and its operands.
+
+use std::sync::Arc;
 
 use super::addressing::{Addressing, COLUMN, ROW, Term};
-use super::kernel::{Access, Flag, Flags, Format, Kernel, Role, Spread, Stage, TermUse};
+use super::kernel::{Flag, Flags, Format, Kernel, OperandUse, Role, Spread, Stage, TermUse};
 use super::memory::{Array, Location};
 use super::tiling::Tiling;
 use super::uniform::{self, Bases, Numbers};
@@ -9,17 +11,17 @@ use super::{Strategy, Target};
 use crate::DType;
 use crate::tensor::{Axis, View};
 
-#[derive(Clone, Debug)]
-pub(crate) struct Dispatch {
-    pub kernel: Kernel,
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Step {
+    pub kernel: Arc<Kernel>,
     /// For each of the kernel's operands, the array that holds it, unless it needs none.
     pub arrays: Vec<Option<Array>>,
     pub uniform: Vec<u32>,
-    pub grid: [u32; 2],
+    pub grid: [u32; 3],
     pub bytes_moved: usize,
 }
 
-impl Dispatch {
+impl Step {
     pub fn strategy(&self) -> Option<Strategy> {
         match self.kernel.stage {
             Stage::FusedRows | Stage::FusedColumns => Some(Strategy::Fused),
@@ -28,7 +30,7 @@ impl Dispatch {
         }
     }
 
-    pub fn operands(&self) -> impl Iterator<Item = (&Access, &Array)> {
+    pub fn operands(&self) -> impl Iterator<Item = (&OperandUse, &Array)> {
         let both = self.kernel.operands.iter().zip(&self.arrays);
         both.filter_map(|(access, array)| Some((access, array.as_ref()?)))
     }
@@ -47,7 +49,7 @@ pub(super) struct Builder {
     tiling: Tiling,
     pub numbers: Numbers,
     flags: Flags,
-    operands: Vec<Access>,
+    operands: Vec<OperandUse>,
     arrays: Vec<Option<Array>>,
     bases: Bases,
     terms: Vec<Term>,
@@ -164,7 +166,7 @@ impl Builder {
         let width = elements * format.size();
         let atomic =
             role == Role::Mailbox || (written && width < 4 && !self.flags.has(Flag::OwnsWords));
-        self.operands.push(Access {
+        self.operands.push(OperandUse {
             role,
             format,
             spread,
@@ -193,14 +195,14 @@ impl Builder {
         }
     }
 
-    pub fn finish(mut self, target: &Target) -> Dispatch {
+    pub fn finish(mut self, target: &Target) -> Step {
         self.flag(Flag::Folds, self.folds());
         let Self { stage, tiling: Tiling { frame, shape, sizes, .. }, flags, operands, .. } = self;
         let reach = if stage == Stage::Merge { 1 } else { target.subgroup_size };
         let shuffles = (reach / shape.spacing()).clamp(1, shape.team).ilog2();
         let extents = [frame.rows, frame.length];
-        Dispatch {
-            kernel: Kernel { stage, shape, flags, shuffles, operands },
+        Step {
+            kernel: Arc::new(Kernel { stage, shape, flags, shuffles, operands }),
             arrays: self.arrays,
             uniform: uniform::encode(self.numbers, extents, sizes, &self.bases, &self.terms),
             grid: uniform::grid(sizes.workgroups),
