@@ -106,11 +106,11 @@ fn binding(gpu: &GpuNorm) {
                     match contender {
                         0 => by_hand([x, y]),
                         1 => drop(prepared.bind(&Buffers::new(x).output(y))?),
-                        2 => drop(
-                            prepared
-                                .replan(&tensor(call % 256), Pass::Forward)?
-                                .bind(&Buffers::new(x).output(y))?,
-                        ),
+                        2 | 3 => {
+                            let length = if contender == 2 { call } else { call / 64 } % 256;
+                            let longer = prepared.replan(&tensor(length), Pass::Forward)?;
+                            drop(longer.bind(&Buffers::new(x).output(y))?);
+                        }
                         _ => drop(gpu.bind(plan, &Buffers::new(x).output(y))?),
                     }
                 }
@@ -119,10 +119,11 @@ fn binding(gpu: &GpuNorm) {
             }
             Ok(spent)
         };
-        let micros = pollster::block_on(Turns::rounds(31).median_micros(4, time)).unwrap();
-        let [buffers, length, unprepared] = [1, 2, 3].map(|index| micros[index] / micros[0]);
+        let micros = pollster::block_on(Turns::rounds(31).median_micros(5, time)).unwrap();
+        let [buffers, length, shared, unprepared] =
+            [1, 2, 3, 4].map(|index| micros[index] / micros[0]);
         println!(
-            "binding {name}, {} bind groups: {:.2} µs by hand; over that, new buffers {buffers:.2}, a new length {length:.2}, unprepared {unprepared:.2}",
+            "binding {name}, {} bind groups: {:.2} µs by hand; over that, new buffers {buffers:.2}, a new length {length:.2}, one that 64 layers share {shared:.2}, unprepared {unprepared:.2}",
             plan.dispatches(),
             micros[0],
         );

@@ -98,7 +98,7 @@ pub struct OperandDesc {
 impl OperandDesc {
     /// The least size of its array, strides included.
     pub fn bytes(&self) -> usize {
-        self.view.span * self.element_size()
+        self.view.extent * self.element_size()
     }
 
     pub(crate) fn element_size(&self) -> usize {

@@ -248,7 +248,7 @@ impl<'a, T: Element> Slices<'a, T> {
             _ => {}
         }
         let (bytes, size) = (self.arrays.bytes(operand), desc.element_size());
-        let (expected, actual) = (desc.view.span, bytes.len() / size);
+        let (expected, actual) = (desc.view.extent, bytes.len() / size);
         if actual < expected
             || (bytes.len() > desc.bytes() && !may_be_longer)
             || bytes.len() % size != 0
@@ -344,10 +344,10 @@ pub(crate) fn new_output<T: Element>(
 ) -> Result<Vec<T>> {
     let problem = Problem::new(layer, tensor, Pass::Forward)?;
     let (operand, actual) = (Operand::Input, input.len());
-    let expected = problem.need(operand).view.span;
+    let expected = problem.need(operand).view.extent;
     if actual < expected {
         return Err(Error::Length { operand, expected, actual });
     }
-    bytemuck::try_zeroed_vec(problem.need(Operand::Output).view.span)
+    bytemuck::try_zeroed_vec(problem.need(Operand::Output).view.extent)
         .map_err(|()| Error::TooLarge("the output does not fit in memory"))
 }

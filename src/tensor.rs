@@ -141,14 +141,14 @@ impl TensorDesc {
                 _ => axes.push(Axis { size, stride }),
             }
         }
-        let span = self.check_size(offset.checked_add(extent))?;
+        let extent = self.check_size(offset.checked_add(extent))?;
         if let [] | [Axis { stride: 1, .. }] = axes[..] {
             axes.clear();
         }
         if axes.len() > MAX_STRIDED_AXES || axes.iter().any(|axis| axis.size > 1 << 31) {
             return Err(Error::TooLarge("strides can part at most 5 axes, of up to 2^31 each"));
         }
-        Ok(View { offset: *offset, axes, span })
+        Ok(View { offset: *offset, axes, extent })
     }
 }
 
@@ -167,12 +167,12 @@ pub(crate) struct View {
     /// From the innermost, with contiguous neighbours joined. Empty if there are no gaps.
     pub axes: Vec<Axis>,
     /// The least length of the array.
-    pub span: usize,
+    pub extent: usize,
 }
 
 impl View {
     pub fn dense(len: usize) -> Self {
-        Self { offset: 0, axes: Vec::new(), span: len }
+        Self { offset: 0, axes: Vec::new(), extent: len }
     }
 
     pub fn has_gaps(&self) -> bool {
@@ -202,9 +202,9 @@ impl View {
         inner.stride == 1 && starts.is_multiple_of(lanes)
     }
 
-    /// The contiguous stretches of the array that hold `elements`, each with its distance from
+    /// The contiguous parts of the array that hold `elements`, each with its distance from
     /// the first of them.
-    pub fn stretches(
+    pub fn contiguous_parts(
         &self,
         elements: std::ops::Range<usize>,
     ) -> impl Iterator<Item = (usize, std::ops::Range<usize>)> {

@@ -11,6 +11,8 @@ const LONGEST_BURST: Duration = Duration::from_millis(10);
 const SHORTEST_BURST: Duration = Duration::from_millis(1);
 const MOST_CALLS: usize = 1 << 20;
 const RACE_ROUNDS: usize = 15;
+/// A median of fewer would be at the mercy of one disturbance.
+const LEAST_RACE_ROUNDS: usize = 3;
 /// A contender leaves a race once even its best time is this far behind the leader's median.
 const HOPELESS: f64 = 1.2;
 
@@ -106,7 +108,8 @@ impl Turns {
                 let leader = all.iter().map(Contender::median).fold(f64::INFINITY, f64::min);
                 running.retain(|&index| all[index].samples[0] < HOPELESS * leader);
             }
-            if start.elapsed() > budget || (self.race.is_some() && running.len() < 2) {
+            let is_late = start.elapsed() > budget && round + 1 >= LEAST_RACE_ROUNDS;
+            if is_late || (self.race.is_some() && running.len() < 2) {
                 break;
             }
         }

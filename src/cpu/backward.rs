@@ -9,7 +9,7 @@ use super::moments::fold_tile;
 use super::segments::{Pattern, Segment, Statistics, has_short_segments};
 use super::spans::{Block, Context, Results, Span};
 use super::tile::{SHORT_TILE, tile_len};
-use super::tree::Stretch;
+use super::tree::Subarray;
 use super::vector::{Coefficient, Vector};
 use super::walk::{Visitor, walk};
 use crate::Element;
@@ -85,8 +85,8 @@ pub(super) fn add_sums(a: Sums, b: Sums) -> Sums {
 /// Sums for each set, of the scaled gradient, and for each parameter, of the unscaled one.
 #[derive(Default)]
 pub(super) struct PieceSums {
-    pub sets: Stretch<Sums>,
-    pub parameters: Stretch<Sums>,
+    pub sets: Subarray<Sums>,
+    pub parameters: Subarray<Sums>,
 }
 
 /// The sums from a segment's first set and channel on.
@@ -259,8 +259,8 @@ pub(super) fn piece_gradient_sums<S: Simd, T: Element>(
         _ => 0,
     };
     let sums = PieceSums {
-        sets: Stretch::zeroed(piece.sets()),
-        parameters: Stretch::zeroed(first..first + parameters),
+        sets: Subarray::zeroed(piece.sets()),
+        parameters: Subarray::zeroed(first..first + parameters),
     };
     let mut stores = [Vec::new(), Vec::new()];
     let mut summing = Summing {

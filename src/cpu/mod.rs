@@ -18,7 +18,7 @@ use fearless_simd::Level;
 use self::backward::Sums;
 use self::spans::{Results, Sources};
 use self::stages::{Stages, Unwritten};
-use self::tree::Stretch;
+use self::tree::Subarray;
 use self::vector::dispatch;
 use crate::Access;
 use crate::problem::Problem;
@@ -168,11 +168,11 @@ fn read<'a, T: Element>(
         return Default::default();
     };
     if !need.view.has_gaps() {
-        return array[need.view.offset..need.view.span].into();
+        return array[need.view.offset..need.view.extent].into();
     }
     let len = problem.geometry.size.len();
     let mut dense = Vec::with_capacity(len);
-    need.view.stretches(0..len).for_each(|(_, stretch)| dense.extend_from_slice(&array[stretch]));
+    need.view.contiguous_parts(0..len).for_each(|(_, part)| dense.extend_from_slice(&array[part]));
     dense.into()
 }
 
@@ -196,17 +196,17 @@ impl<'a, T: Element> Written<'a, T> {
 
     fn dense(&mut self) -> &mut [T] {
         match self.view {
-            Some(view) if !view.has_gaps() => &mut self.array[view.offset..view.span],
+            Some(view) if !view.has_gaps() => &mut self.array[view.offset..view.extent],
             _ => &mut self.stand_in,
         }
     }
 
     fn finish(self) {
-        for (start, stretch) in
-            self.view.iter().flat_map(|view| view.stretches(0..self.stand_in.len()))
+        for (start, part) in
+            self.view.iter().flat_map(|view| view.contiguous_parts(0..self.stand_in.len()))
         {
-            let len = stretch.len();
-            self.array[stretch].copy_from_slice(&self.stand_in[start..][..len]);
+            let len = part.len();
+            self.array[part].copy_from_slice(&self.stand_in[start..][..len]);
         }
     }
 }
@@ -230,7 +230,7 @@ fn update_running(problem: &Problem, computed: &[Moments], arrays: &mut HostArra
 }
 
 /// The sums are by sample if either parameter is. One that is not adds up its samples here.
-fn write_parameter_gradient(sums: &Stretch<Sums>, which: usize, gradient: &mut [f32]) {
+fn write_parameter_gradient(sums: &Subarray<Sums>, which: usize, gradient: &mut [f32]) {
     let len = gradient.len();
     for (index, gradient) in gradient.iter_mut().enumerate() {
         *gradient =

@@ -1,4 +1,4 @@
-//! A span is a stretch of elements with its coefficients. This is the formula that all passes share.
+//! A span is a range of elements with its coefficients. This is the formula that all passes share.
 
 use std::ops::Range;
 
@@ -57,7 +57,7 @@ pub(super) struct Context<'a, T> {
     pub streaming: Option<usize>,
 }
 
-/// A stretch of elements with its coefficients.
+/// A range of elements with its coefficients.
 #[derive(Clone, Copy)]
 pub(super) struct Span<'a, T, A, B> {
     pub sources: Sources<'a, T>,

@@ -13,7 +13,7 @@ use super::forward::{is_plain, write_output, write_plain_output};
 use super::moments::piece_moments;
 use super::segments::{Affine, Channels, Pattern, Statistics};
 use super::spans::{Context, Results, Sources};
-use super::tree::{Stretch, Tree};
+use super::tree::{Subarray, Tree};
 use super::vector::{LANES, dispatch};
 use crate::geometry::{Cut, Piece};
 use crate::layer::Kind;
@@ -120,14 +120,14 @@ impl<'a, T: Element> Stages<'a, T> {
     }
 
     /// Writes all results, and returns the sums for the parameter gradients.
-    pub fn run(&self, unwritten: Unwritten<'_, T>) -> Stretch<Sums> {
+    pub fn run(&self, unwritten: Unwritten<'_, T>) -> Subarray<Sums> {
         let clusters = Tree {
             serial_len: self.serial_pieces / self.cut.cluster_len(),
             split: |unwritten, cluster| {
                 Unwritten::split(unwritten, &self.cut.piece(self.cut.cluster(cluster).start))
             },
             leaf: |cluster, unwritten| self.cluster(self.cut.cluster(cluster), unwritten),
-            join: |a: Stretch<Sums>, b| a.join(b, add_sums),
+            join: |a: Subarray<Sums>, b| a.join(b, add_sums),
         };
         clusters.run(0..self.cut.clusters(), unwritten)
     }
@@ -165,7 +165,7 @@ impl<'a, T: Element> Stages<'a, T> {
         };
         let leaf = |piece: Piece| {
             let input = &input[piece.elements().start - start..][..piece.size.len()];
-            Stretch {
+            Subarray {
                 first: piece.sets().start,
                 values: dispatch!(self.level, simd => piece_moments(simd, self.problem, &piece, input)),
             }
@@ -174,7 +174,7 @@ impl<'a, T: Element> Stages<'a, T> {
         wide.values.into_iter().map(Moments::from).collect()
     }
 
-    fn context<'b>(&'b self, piece: &'b Piece, sets: &'b Stretch<Statistics>) -> Context<'b, T> {
+    fn context<'b>(&'b self, piece: &'b Piece, sets: &'b Subarray<Statistics>) -> Context<'b, T> {
         let sources = self.sources.part(&piece.elements());
         Context {
             problem: self.problem,
@@ -186,13 +186,13 @@ impl<'a, T: Element> Stages<'a, T> {
         }
     }
 
-    fn cluster(&self, pieces: Range<usize>, mut unwritten: Unwritten<'_, T>) -> Stretch<Sums> {
+    fn cluster(&self, pieces: Range<usize>, mut unwritten: Unwritten<'_, T>) -> Subarray<Sums> {
         let problem = self.problem;
         let moments = self.moments(pieces.clone(), &unwritten);
         let kept = std::mem::take(&mut unwritten.moments);
         kept.iter_mut().zip(&moments).for_each(|(kept, moments)| *kept = *moments);
         let values = moments.iter().map(|&moments| Statistics::new(moments, problem)).collect();
-        let mut sets = Stretch { first: unwritten.first_set, values };
+        let mut sets = Subarray { first: unwritten.first_set, values };
 
         let mut sums = PieceSums::default();
         if problem.sums_parameters() || problem.computes_sums() {

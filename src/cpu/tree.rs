@@ -4,12 +4,12 @@ use std::ops::Range;
 
 /// Values for some consecutive indices. All others count as the default.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Stretch<V> {
+pub(super) struct Subarray<V> {
     pub first: usize,
     pub values: Vec<V>,
 }
 
-impl<V: Copy + Default> Stretch<V> {
+impl<V: Copy + Default> Subarray<V> {
     pub fn zeroed(indices: Range<usize>) -> Self {
         Self { first: indices.start, values: vec![V::default(); indices.len()] }
     }

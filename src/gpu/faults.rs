@@ -1,5 +1,7 @@
 //! Turns the ways in which wgpu reports trouble into [`Error`]s, without touching the app's handlers.
 
+use std::task::{Context, Poll, Waker};
+
 use futures_intrusive::channel::shared::{OneshotReceiver, oneshot_channel};
 
 use crate::{Error, GpuNorm, Result};
@@ -39,41 +41,49 @@ impl Mapping {
 impl GpuNorm {
     /// Runs `work`, and returns any error that the device reports for it.
     pub(crate) async fn scoped<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let (result, fault) = self.watch(work).await;
-        let Some(fault) = fault else { return result };
-        // wgpu has no type for this outside its core.
-        if fault.to_string().contains("doesn't match Device") {
-            return Err(Error::ForeignBuffer);
-        }
-        self.shared.pipelines.clear();
-        if matches!(fault, wgpu::Error::OutOfMemory { .. }) {
-            return Err(Error::OutOfMemory);
-        }
-        // On a lost device, whatever is made is invalid, and using it is a validation error.
-        let probe = || self.filled_buffer("gpunorm probe", wgpu::BufferUsages::COPY_SRC, &[0; 16]);
-        Err(self.watch(probe).await.0.err().unwrap_or_else(|| Error::Device(fault.to_string())))
-    }
-
-    /// Error scopes belong to a thread, so they close before the first await.
-    async fn watch<T>(&self, work: impl FnOnce() -> T) -> (T, Option<wgpu::Error>) {
-        use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
-        let (result, faults) = {
-            let [validation, internal, memory] = [Validation, Internal, OutOfMemory]
-                .map(|filter| self.device().push_error_scope(filter));
-            // What a failed allocation causes later is less telling, so memory comes first.
-            (work(), [memory.pop(), internal.pop(), validation.pop()])
-        };
-        let mut first = None;
-        for fault in faults {
-            first = first.or(fault.await);
-        }
-        (result, first)
+        let (result, [memory, validation]) = self.watch(work);
+        memory.await.or(validation.await).map_or(result, |fault| Err(self.explain(fault)))
     }
 
     /// [`scoped`](Self::scoped) for calls that are not async. A browser reports errors only later,
     /// so there they go to the app's handler.
     pub(crate) fn guarded<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        if cfg!(target_arch = "wasm32") { work() } else { pollster::block_on(self.scoped(work)) }
+        if cfg!(target_arch = "wasm32") { work() } else { at_once(self.scoped(work)) }
+    }
+
+    /// The same for work that compiles, which alone can fail inside the driver.
+    pub(crate) fn guarded_compiling<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        if cfg!(target_arch = "wasm32") {
+            return work();
+        }
+        let scope = self.device().push_error_scope(wgpu::ErrorFilter::Internal);
+        let result = self.guarded(work);
+        at_once(scope.pop()).map_or(result, |fault| Err(Error::Device(fault.to_string())))
+    }
+
+    /// Error scopes belong to a thread, so they close before anything is awaited.
+    fn watch<T, W: FnOnce() -> T>(
+        &self,
+        work: W,
+    ) -> (T, [impl Future<Output = Option<wgpu::Error>> + use<T, W>; 2]) {
+        let validation = self.device().push_error_scope(wgpu::ErrorFilter::Validation);
+        let memory = self.device().push_error_scope(wgpu::ErrorFilter::OutOfMemory);
+        // What a failed allocation causes later is less telling, so memory comes first.
+        (work(), [memory.pop(), validation.pop()])
+    }
+
+    fn explain(&self, fault: wgpu::Error) -> Error {
+        // wgpu has no type for this outside its core.
+        if fault.to_string().contains("doesn't match Device") {
+            return Error::ForeignBuffer;
+        }
+        self.shared.pipelines.clear();
+        if matches!(fault, wgpu::Error::OutOfMemory { .. }) {
+            return Error::OutOfMemory;
+        }
+        // On a lost device, whatever is made is invalid, and using it is a validation error.
+        let probe = || self.filled_buffer("gpunorm probe", wgpu::BufferUsages::COPY_SRC, &[0; 16]);
+        self.watch(probe).0.err().unwrap_or_else(|| Error::Device(fault.to_string()))
     }
 
     /// A new buffer with these contents, which are whole words.
@@ -140,6 +150,14 @@ impl GpuNorm {
     #[cfg(target_arch = "wasm32")]
     pub(crate) async fn drive(&self, _: wgpu::SubmissionIndex, _: Wait) -> Result<()> {
         Ok(())
+    }
+}
+
+/// On native targets, an error scope has its answer as soon as it is popped.
+fn at_once<T>(future: impl Future<Output = T>) -> T {
+    match std::pin::pin!(future).poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(answer) => answer,
+        Poll::Pending => unreachable!("native error scopes do not wait"),
     }
 }
 

@@ -49,14 +49,14 @@ use crate::{Choice, Layer, Pass, Plan, Result, Strategy, Target, TensorDesc};
 #[derive(Clone, Debug)]
 pub struct GpuNorm {
     shared: Arc<Shared>,
-    target: Target,
+    target: Arc<Target>,
 }
 
 #[derive(Debug)]
 struct Shared {
     device: wgpu::Device,
     queue: wgpu::Queue,
-    capabilities: Target,
+    capabilities: Arc<Target>,
     pipelines: pipelines::Pipelines,
     pool: pool::Pool,
     reserve: reserve::Reserve,
@@ -93,8 +93,8 @@ impl GpuNorm {
         expect(clippy::arc_with_non_send_sync, reason = "wgpu is not Send there")
     )]
     pub fn from_device(device: &wgpu::Device, queue: &wgpu::Queue) -> Result<Self> {
-        let target = Target::of(&device.adapter_info(), device.features(), device.limits());
-        target.check_minimum()?;
+        let target =
+            Target::of(&device.adapter_info(), device.features(), device.limits()).checked()?;
         let shared = Shared {
             device: device.clone(),
             queue: queue.clone(),
@@ -115,7 +115,7 @@ impl GpuNorm {
     /// A clone that plans with this strategy and tuning, such as [`tune`](Self::tune) found.
     #[must_use]
     pub fn with_choice(&self, choice: Choice) -> Self {
-        Self { shared: self.shared.clone(), target: self.target.with_choice(choice) }
+        Self { shared: self.shared.clone(), target: Arc::new(self.target.with_choice(choice)) }
     }
 
     /// A clone that plans for a lesser or differently tuned device, to test what would run there.
@@ -123,7 +123,7 @@ impl GpuNorm {
     /// # Errors
     /// [`Error::Limits`](crate::Error::Limits) if the target asks for more than this device has.
     pub fn with_target(&self, target: Target) -> Result<Self> {
-        target.check_minimum()?;
+        let target = target.checked()?;
         target.check_within(&self.shared.capabilities)?;
         Ok(Self { shared: self.shared.clone(), target })
     }
@@ -148,6 +148,6 @@ impl GpuNorm {
     /// # Errors
     /// As for [`Plan::new`].
     pub fn plan(&self, layer: &Layer, tensor: &TensorDesc, pass: Pass) -> Result<Plan> {
-        Plan::new(layer, tensor, pass, &self.target)
+        Plan::on(layer, tensor, pass, &self.target)
     }
 }

@@ -95,7 +95,7 @@ impl GpuNorm {
             count: None,
         };
         let entries = &bindings.into_iter().map(entry).collect::<Vec<_>>();
-        self.guarded(|| {
+        self.guarded_compiling(|| {
             let layout = device
                 .create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries });
             let pipeline_layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {

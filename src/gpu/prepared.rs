@@ -59,7 +59,7 @@ impl GpuNorm {
         plan.target.check_within(&self.shared.capabilities)?;
         let (usage, contents) = (wgpu::BufferUsages::STORAGE, plan.constants());
         let upload = || self.guarded(|| self.filled_buffer("gpunorm constants", usage, &contents));
-        Prepared::new(self, plan, (!contents.is_empty()).then(upload).transpose()?)
+        Prepared::new(self, plan, (!contents.is_empty()).then(upload).transpose()?, None)
     }
 
     /// [`prepare`](Self::prepare) and [`Prepared::bind`] in one, for a layer that is bound once.
@@ -94,9 +94,16 @@ impl GpuNorm {
 }
 
 impl Prepared {
-    fn new(gpu: &GpuNorm, plan: Plan, constants: Option<wgpu::Buffer>) -> Result<Self> {
-        let (uniforms, scratch) =
-            gpu.guarded(|| Ok((gpu.upload_uniforms(&plan)?, gpu.reserve_scratch(&plan)?)))?;
+    /// Uploads the uniforms, unless they are given.
+    fn new(
+        gpu: &GpuNorm,
+        plan: Plan,
+        constants: Option<wgpu::Buffer>,
+        uniforms: Option<Uniforms>,
+    ) -> Result<Self> {
+        let uniforms = uniforms
+            .map_or_else(|| gpu.guarded(|| gpu.upload_uniforms(&plan)), |known| Ok(Some(known)))?;
+        let scratch = gpu.reserve_scratch(&plan)?;
         Ok(Self {
             gpu: gpu.clone(),
             plan,
@@ -117,8 +124,9 @@ impl Prepared {
     /// # Errors
     /// As for [`Plan::new`], or an error of the device.
     pub fn replan(&self, tensor: &TensorDesc, pass: Pass) -> Result<Self> {
-        let plan = Plan::new(&self.plan.problem.layer, tensor, pass, &self.plan.target)?;
-        Self::new(&self.gpu, plan, self.constants.clone())
+        let plan = Plan::on(&self.plan.problem.layer, tensor, pass, &self.plan.target)?;
+        let uniforms = self.gpu.recent_uniforms(&plan);
+        Self::new(&self.gpu, plan, self.constants.clone(), uniforms)
     }
 
     /// Compiles now what buffers with this aliasing will need.

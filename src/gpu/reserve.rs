@@ -1,7 +1,8 @@
 //! The GPU memory that all plans of a context share, so that a new plan rarely allocates any.
 
+use std::collections::VecDeque;
 use std::num::NonZeroU64;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use wgpu::BufferUsages as Usages;
 
@@ -11,13 +12,24 @@ use crate::{Error, GpuNorm, Operand, Plan, Result};
 /// A page lives as long as any bind group that uses it, so it is small.
 const PAGE_BYTES: u64 = 16 << 10;
 
+/// The layers of a decoder meet each new length one after another, and most are alike.
+const RECENT_UPLOADS: usize = 8;
+
 #[derive(Debug, Default)]
 pub(super) struct Reserve {
-    /// A buffer for uniforms, and how much of it is taken. No part is written twice, because a write
-    /// lands before the whole of the next submission.
-    page: Mutex<Option<(wgpu::Buffer, u64)>>,
+    page: Mutex<Page>,
     /// Nothing is kept in it between runs, and wgpu runs those one after another.
     scratch: Mutex<Option<wgpu::Buffer>>,
+}
+
+/// A buffer for uniforms. No part is written twice, because a write lands before the whole of the next
+/// submission.
+#[derive(Debug, Default)]
+struct Page {
+    buffer: Option<wgpu::Buffer>,
+    taken: u64,
+    /// The last uploads of one block to it, each with its offset.
+    recent: VecDeque<(Vec<u32>, u64)>,
 }
 
 /// The uniform blocks of a plan's steps, and after them those of its stand-in for working in place.
@@ -46,23 +58,40 @@ impl GpuNorm {
             return Ok(None);
         };
 
-        let mut page = self.shared.reserve.page.lock().unwrap_or_else(PoisonError::into_inner);
-        let (buffer, start) = match page.take() {
-            Some((buffer, taken)) if taken + size.get() <= buffer.size() => (buffer, taken),
+        let mut page = self.page();
+        let (buffer, start) = match page.buffer.take() {
+            Some(buffer) if page.taken + size.get() <= buffer.size() => (buffer, page.taken),
             _ => {
                 let (usage, size) =
                     (Usages::UNIFORM | Usages::COPY_DST, size.get().max(PAGE_BYTES));
+                page.recent.clear();
                 (self.new_buffer("gpunorm uniforms", usage, size as usize, false)?, 0)
             }
         };
         let mut view =
             self.queue().write_buffer_with(&buffer, start, size).ok_or(Error::DeviceLost)?;
-        *page = Some((buffer.clone(), start + size.get()));
-        drop(page);
+        (page.buffer, page.taken) = (Some(buffer.clone()), start + size.get());
         for (index, block) in blocks.enumerate() {
             view.slice(index * stride..index * stride + block.len()).copy_from_slice(block);
         }
+        // Another thread may use the block only once its write is queued.
+        drop(view);
+        if let [step] = &plan.steps[..] {
+            page.recent.truncate(RECENT_UPLOADS - 1);
+            page.recent.push_front((step.uniform.clone(), start));
+        }
         Ok(Some(Uniforms { buffer, start, stride: stride as u64 }))
+    }
+
+    /// The block of a plan with one step, if another plan has just uploaded the same.
+    pub(super) fn recent_uniforms(&self, plan: &Plan) -> Option<Uniforms> {
+        let ([step], page) = (&plan.steps[..], self.page()) else { return None };
+        let &(_, start) = page.recent.iter().find(|(block, _)| *block == step.uniform)?;
+        Some(Uniforms { buffer: page.buffer.clone()?, start, stride: 0 })
+    }
+
+    fn page(&self) -> MutexGuard<'_, Page> {
+        self.shared.reserve.page.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// A buffer that is large enough for the plan's scratch, if it has any.

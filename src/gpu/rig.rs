@@ -215,7 +215,7 @@ fn pattern(plan: &Plan, desc: &OperandDesc, size: usize) -> Vec<u8> {
     let valid = plan.problem.valid_counts();
     let count =
         |set| valid.as_ref().map_or(plan.problem.geometry.set_len(), |valid| valid(set)) as u32;
-    let sets = 0..desc.view.span.max(1);
+    let sets = 0..desc.view.extent.max(1);
     let mut random = fastrand::Rng::with_seed(desc.operand as u64);
     match (desc.dtype, desc.operand) {
         (Some(dtype), _) => {

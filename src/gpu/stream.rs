@@ -199,7 +199,7 @@ impl Ring {
 impl Transfer {
     /// Pairs of a place in the staging buffer and the bytes of the caller's slice that belong there.
     /// The GPU's copy is dense, whatever strides the caller's has.
-    fn stretches<'a>(
+    fn contiguous_parts<'a>(
         &'a self,
         host: &'a Problem,
     ) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
@@ -207,9 +207,9 @@ impl Transfer {
         let need = host.need(*operand);
         let size = need.element_size();
         let first = self.staged.start + elements.start * size - bytes.start;
-        need.view.stretches(elements.clone()).map(move |(distance, stretch)| {
+        need.view.contiguous_parts(elements.clone()).map(move |(distance, part)| {
             let start = first + distance * size;
-            (start..start + stretch.len() * size, stretch.start * size..stretch.end * size)
+            (start..start + part.len() * size, part.start * size..part.end * size)
         })
     }
 }
@@ -284,8 +284,8 @@ impl GpuNorm {
             .map_err(|_| Error::DeviceLost)?;
         for transfer in uploads {
             let source = arrays.bytes(transfer.window.operand);
-            for (staged, stretch) in transfer.stretches(host) {
-                view.slice(staged).copy_from_slice(&source[stretch]);
+            for (staged, part) in transfer.contiguous_parts(host) {
+                view.slice(staged).copy_from_slice(&source[part]);
             }
             let staged = &transfer.staged;
             encoder.copy_buffer_to_buffer(
@@ -340,8 +340,8 @@ fn download(
         .map_err(|_| Error::DeviceLost)?;
     for transfer in &submission.downloads {
         let destination = arrays.bytes_mut(transfer.window.operand);
-        for (staged, stretch) in transfer.stretches(host) {
-            destination[stretch].copy_from_slice(&view[staged]);
+        for (staged, part) in transfer.contiguous_parts(host) {
+            destination[part].copy_from_slice(&view[staged]);
         }
     }
     drop(view);

@@ -62,7 +62,7 @@ impl GpuNorm {
     /// Times plans for a pass on this device, and returns the fastest. A second is a good `budget`.
     ///
     /// The budget includes compiling, so more is tried once the driver has cached its shaders. It is
-    /// overrun by at most one compilation and a few calls. The plans run out of place, on a [`Rig`] of
+    /// overrun by at most one compilation and a few calls of each plan. The plans run out of place, on a [`Rig`] of
     /// their own, and the device should be idle otherwise. Except in a browser, this blocks the thread.
     ///
     /// ```
@@ -113,7 +113,7 @@ impl GpuNorm {
                 }
                 let is_new =
                     |plan: &Plan| tuned.candidates.iter().all(|old| old.plan.steps != plan.steps);
-                let plan = Plan::new(layer, tensor, pass, &self.target.with_choice(choice));
+                let plan = self.with_choice(choice).plan(layer, tensor, pass);
                 let Some(plan) = plan.ok().filter(is_new) else { continue };
                 let bound = rig.bind(&plan, &Aliasing::default())?;
                 // Some drivers compile only now.

@@ -62,7 +62,7 @@ impl Location {
     }
 
     pub fn whole(problem: &Problem, operand: Operand, target: &Target) -> Self {
-        Self::of(problem, operand, 0..problem.need(operand).view.span, target)
+        Self::of(problem, operand, 0..problem.need(operand).view.extent, target)
     }
 
     /// The same array from element `first` on.

@@ -35,6 +35,8 @@ pub(crate) use target::subgroup_feature;
 pub use target::{Strategy, Target};
 pub use tuning::Tuning;
 
+use std::sync::Arc;
+
 use self::memory::{Constants, Location};
 use self::schedule::{Misfit, Schedule};
 use crate::Access;
@@ -59,7 +61,7 @@ const MAX_PIECES: usize = 1 << 14;
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub(crate) problem: Problem,
-    pub(crate) target: Target,
+    pub(crate) target: Arc<Target>,
     constants: Constants,
     pub(crate) steps: Vec<Step>,
     /// What runs instead if the output overwrites the input, which a cooperating workgroup may read
@@ -76,14 +78,27 @@ impl Plan {
     /// # Errors
     /// Whatever is wrong with the descriptions, [`Error::Limits`], or [`Error::TooLarge`].
     pub fn new(layer: &Layer, tensor: &TensorDesc, pass: Pass, target: &Target) -> Result<Self> {
+        Self::on(layer, tensor, pass, &target.checked()?)
+    }
+
+    /// The same for a target that is [`checked`](Target::checked).
+    pub(crate) fn on(
+        layer: &Layer,
+        tensor: &TensorDesc,
+        pass: Pass,
+        target: &Arc<Target>,
+    ) -> Result<Self> {
         Self::in_pieces(Problem::new(layer, tensor, pass)?, target, usize::MAX)
     }
 
     /// Plans with at most `piece_bytes` of each tensor, and of per-piece scratch, in a dispatch.
-    pub(crate) fn in_pieces(problem: Problem, target: &Target, piece_bytes: usize) -> Result<Self> {
-        target.check_minimum()?;
+    pub(crate) fn in_pieces(
+        problem: Problem,
+        target: &Arc<Target>,
+        piece_bytes: usize,
+    ) -> Result<Self> {
         let mut plan = Self {
-            target: Target { tuning: target.tuning.in_range(), ..target.clone() },
+            target: target.clone(),
             constants: Constants::new(&problem),
             problem,
             steps: Vec::new(),
@@ -98,7 +113,7 @@ impl Plan {
             (plan.steps, plan.scratch_bytes, plan.cluster_len) = plan.search(piece_bytes)?;
         }
         if plan.steps.iter().any(|step| step.strategy() == Some(Strategy::Cooperative)) {
-            let alone = Target { cooperates: false, ..target.clone() };
+            let alone = Arc::new(Target { cooperates: false, ..Target::clone(target) });
             let in_place = Self::in_pieces(plan.problem.clone(), &alone, piece_bytes)?;
             plan.scratch_bytes = plan.scratch_bytes.max(in_place.scratch_bytes);
             plan.in_place = Some(Box::new(in_place));
@@ -119,7 +134,7 @@ impl Plan {
             operand.is_tensor() || (by_set.contains(&operand) && !is_empty)
         };
         let whole = self.problem.needs.iter().filter(|&(operand, _)| !is_cut(operand));
-        let mut sizes = whole.map(|(_, need)| need.view.span.saturating_mul(need.element_size()));
+        let mut sizes = whole.map(|(_, need)| need.view.extent.saturating_mul(need.element_size()));
         let most = self.target.binding_bytes();
         if self.constants.bytes > most || sizes.any(|bytes| bytes > most) {
             return Err(Error::TooLarge("the parameters do not fit one binding"));
@@ -133,9 +148,14 @@ impl Plan {
         let results = problem
             .needs
             .iter()
-            .filter(|(_, need)| need.access == Access::Write && need.view.span > 0);
+            .filter(|(_, need)| need.access == Access::Write && need.view.extent > 0);
         let zero = |(operand, need): (Operand, &OperandDesc)| {
-            operands::copy(None, Location::whole(problem, operand, target), need.view.span, target)
+            operands::copy(
+                None,
+                Location::whole(problem, operand, target),
+                need.view.extent,
+                target,
+            )
         };
         // An empty shard still follows the statistics of its batch.
         let sets = 0..problem.geometry.sets();

@@ -1,5 +1,7 @@
 //! What a plan is made for.
 
+use std::sync::Arc;
+
 use super::memory::VECTOR_BYTES;
 use super::{Choice, Tuning, uniform};
 use crate::{Error, Result};
@@ -103,10 +105,10 @@ impl Target {
         Choice { strategy: self.strategy, tuning: self.tuning }
     }
 
-    /// The same device with another strategy and tuning.
+    /// The same device with another strategy and tuning, which is brought into range.
     #[must_use]
     pub fn with_choice(&self, Choice { strategy, tuning }: Choice) -> Self {
-        Self { strategy, tuning, ..self.clone() }
+        Self { strategy, tuning: tuning.in_range(), ..self.clone() }
     }
 
     /// Invocations in most workgroups.
@@ -149,7 +151,8 @@ impl Target {
         self.limits.max_storage_buffers_per_shader_stage as usize
     }
 
-    pub(crate) fn check_minimum(&self) -> Result<()> {
+    /// A copy that plans can be made for and can share.
+    pub(crate) fn checked(&self) -> Result<Arc<Self>> {
         let limits = &self.limits;
         let lack = if self.largest_workgroup(64) < 64 {
             "workgroups of 64 invocations with 2 KiB of memory are needed"
@@ -162,7 +165,7 @@ impl Target {
         } else if limits.max_uniform_buffer_binding_size < uniform::MOST_BYTES as u64 {
             "uniform bindings of 4 KiB are needed"
         } else {
-            return Ok(());
+            return Ok(Arc::new(self.with_choice(self.choice())));
         };
         Err(Error::Limits(lack))
     }

@@ -111,17 +111,21 @@ impl Merge {
         loop {
             let Share { rows, per_row, row_stride, .. } = self.share;
             let Partials { lines, width } = self.partials;
-            let (parts, span, results) = (lines / rows, width / per_row, rows * per_row);
-            let tiling = tiling::merge(results, parts * span, span < 8, target);
+            let (parts, side_by_side, results) = (lines / rows, width / per_row, rows * per_row);
+            let tiling = tiling::merge(results, parts * side_by_side, side_by_side < 8, target);
             let chunks = tiling.frame.samples;
 
             let axis = |size, stride| Axis { size, stride };
-            let from =
-                [axis(span, 1), axis(parts, width), axis(per_row, span), axis(rows, parts * width)];
+            let from = [
+                axis(side_by_side, 1),
+                axis(parts, width),
+                axis(per_row, side_by_side),
+                axis(rows, parts * width),
+            ];
             let to = if chunks == 1 {
-                [axis(parts * span, 0), axis(per_row, 1), axis(rows, row_stride)]
+                [axis(parts * side_by_side, 0), axis(per_row, 1), axis(rows, row_stride)]
             } else {
-                [axis(parts * span, 0), axis(results, chunks), axis(chunks, 1)]
+                [axis(parts * side_by_side, 0), axis(results, chunks), axis(chunks, 1)]
             };
             let mut builder = Builder::new(Stage::Merge, tiling);
             builder.flag(Flag::Accumulates, self.accumulates && chunks == 1);

@@ -25,7 +25,7 @@ fn hundreds_of_lengths_share_their_weights_and_one_submission() {
         let prepared = first.replan(&case(rows).tensor(), Pass::Forward).unwrap();
         (prepared.bind(&Buffers::in_place(&tensor)).unwrap(), (case(rows), data, tensor))
     };
-    let (layers, checks): (Vec<_>, Vec<_>) = (1..200).map(bind).unzip();
+    let (layers, checks): (Vec<_>, Vec<_>) = (2..400).map(|index| bind(index / 2)).unzip();
     submit(&gpu, &layers);
     for (case, data, tensor) in checks {
         let output = DType::F32.widen(&read(&gpu, &tensor));

@@ -45,9 +45,7 @@ def _cases(options: Namespace) -> list[Case]:
 
 def _sweep(options: Namespace, gpunorm: Gpunorm, budget: Deadline) -> tuple[str, dict[str, object]]:
     starts = cold_start(gpunorm, budget)
-    routes = options.routes or [
-        r for r in sweep.ROUTES if (r, options.device) != ("buffers", "cpu")
-    ]
+    routes = options.routes or ["buffers"] * (options.device == "gpu") + ["slices", "files"]
     cases = random_cases(options.seed, options.max_bytes, options.dtypes or list(ELEMENT_BYTES))
     chosen = islice(cases, options.count)
     samples = list(sweep.run(gpunorm, chosen, routes, budget, options.patience))

@@ -19,6 +19,7 @@ class Row:
     micros: float
     copy_micros: float
     device: str
+    choice: str = ""
 
     @property
     def copies(self) -> float:

@@ -69,6 +69,6 @@ def parse() -> argparse.Namespace:
     add_number("--count", 84, "sweep: how many shapes")
     add_number("--seed", 1, "sweep: picks the shapes")
     options = parser.parse_args()
-    if options.mode == "sweep" and options.device == "cpu" and "buffers" in (options.routes or []):
-        parser.error("--routes: the CPU has no buffers")
+    if options.device == "cpu" and {"buffers", "tuner"} & set(options.routes or []):
+        parser.error("--routes: the CPU has no buffers and no tuner")
     return options

@@ -10,7 +10,7 @@ from .gpunorm import Gpunorm, Row, bench_words
 from .markdown import table
 from .outcome import Deadline, NoResultError
 
-ROUTES = ("buffers", "slices", "files")
+ROUTES = ("buffers", "slices", "files", "tuner")
 NEAR_BEST = 1.1
 
 
@@ -27,11 +27,16 @@ class Sample:
         return " ".join(bench_words(self.case) + ["--backward"] * self.backward)
 
     @property
-    def auto_over_best(self) -> float:
-        """Rows that ran Auto's own strategy differ from it only by noise, so they are left out."""
-        auto = self.rows[0]
-        others = [row.micros for row in self.rows if row.strategy != auto.strategy]
-        return auto.micros / min([auto.micros, *others])
+    def pick(self) -> Row:
+        """What the tuner chose, or else Auto."""
+        return self.rows[-1 if self.route == "tuner" else 0]
+
+    @property
+    def pick_over_best(self) -> float:
+        """Rows that ran the pick's own plan differ from it only by noise, so they are left out."""
+        field = "choice" if self.route == "tuner" else "strategy"
+        others = [r.micros for r in self.rows if getattr(r, field) != getattr(self.pick, field)]
+        return self.pick.micros / min([self.pick.micros, *others])
 
 
 def run(
@@ -55,6 +60,7 @@ def run(
                 else:
                     options = ["--backward"] * backward
                     options += ["--slices", "--strategy", "auto"] if route == "slices" else []
+                    options += ["--tune"] if route == "tuner" else []
                     sample.rows = gpunorm.bench(case, deadline, *options)
             except NoResultError as fault:
                 sample.status, sample.detail = fault.status, str(fault)
@@ -71,28 +77,28 @@ def _ratios(route: str, samples: list[Sample]) -> str:
             f"{auto.copy_micros:.1f}",
             auto.strategy,
         ]
-        for sample in sorted(samples, key=lambda sample: -sample.rows[0].copies)
-        for auto in sample.rows[:1]
+        for sample in sorted(samples, key=lambda sample: -sample.pick.copies)
+        for auto in [sample.pick]
     ]
     header = ["Copies", "Case", "MB", "µs", "Copy, µs", "Ran"]
     return table(f"Through {route}, worst first", header, rows)
 
 
-def _auto(samples: list[Sample]) -> str:
-    missed = [sample for sample in samples if sample.auto_over_best > NEAR_BEST]
+def _misses(who: str, samples: list[Sample]) -> str:
+    missed = [sample for sample in samples if sample.pick_over_best > NEAR_BEST]
     near, total = len(samples) - len(missed), len(samples)
     rows = [
         [
-            f"{sample.auto_over_best:.2f}",
+            f"{sample.pick_over_best:.2f}",
             f"`{sample}`",
-            sample.rows[0].strategy,
-            min(sample.rows, key=lambda row: row.micros).strategy,
+            sample.pick.choice,
+            min(sample.rows, key=lambda row: row.micros).choice,
         ]
-        for sample in sorted(missed, key=lambda sample: -sample.auto_over_best)
+        for sample in sorted(missed, key=lambda sample: -sample.pick_over_best)
     ]
     share = f"{near} of {total} shapes ({near / total:.0%})"
-    title = f"Auto is within {NEAR_BEST - 1:.0%} of the best strategy on {share}; the misses"
-    return table(title, ["Over the best", "Case", "Auto", "Best"], rows)
+    title = f"{who} is within {NEAR_BEST - 1:.0%} of the best row on {share}; the misses"
+    return table(title, ["Over the best", "Case", who, "Best"], rows)
 
 
 def markdown(samples: list[Sample], cold_start: dict[str, float]) -> str:
@@ -102,7 +108,8 @@ def markdown(samples: list[Sample], cold_start: dict[str, float]) -> str:
     return "".join(
         [
             *(_ratios(route, some) for route, some in timed.items() if some),
-            _auto(timed["buffers"]) if timed["buffers"] else "",
+            _misses("Auto", timed["buffers"]) if timed["buffers"] else "",
+            _misses("The tuner", timed["tuner"]) if timed["tuner"] else "",
             table("Cold start to the first result", ["Device", "ms"], starts),
             table("What has no figure", ["Case", "Route", "Status", "Detail"], absent),
         ]
