@@ -40,7 +40,7 @@ impl GpuNorm {
     /// Compiles a plan's pipelines now, so that binding finds them ready.
     ///
     /// This covers operands in buffers of their own, and [`Aliasing::in_place`]. For any other
-    /// aliasing, use [`Prepared::warm_up`].
+    /// aliasing, such as an output over the residual, use [`Prepared::warm_up`].
     ///
     /// # Errors
     /// [`Error::Limits`](crate::Error::Limits) if the plan was made for a more capable device, or an
@@ -51,11 +51,16 @@ impl GpuNorm {
         programs.iter().flatten().try_for_each(|dispatch| self.pipeline(dispatch).map(drop))
     }
 
-    /// Uploads a plan's weights and uniforms.
+    /// Uploads a plan's weights and uniforms, and grows the context's scratch to fit it. It compiles
+    /// nothing: [`warm_up`](Self::warm_up) or the first binding does.
     ///
     /// # Errors
-    /// As for [`warm_up`](Self::warm_up).
+    /// As for `warm_up`.
     pub fn prepare(&self, plan: Plan) -> Result<Prepared> {
+        self.upload(plan)?.with_scratch()
+    }
+
+    fn upload(&self, plan: Plan) -> Result<Prepared> {
         plan.target.check_within(&self.shared.capabilities)?;
         let (usage, contents) = (wgpu::BufferUsages::STORAGE, plan.constants());
         let upload = || self.guarded(|| self.filled_buffer("gpunorm constants", usage, &contents));
@@ -89,7 +94,9 @@ impl GpuNorm {
     /// As for those two.
     pub fn bind(&self, plan: &Plan, buffers: &Buffers) -> Result<Bound> {
         let aliasing = buffers.check(plan)?;
-        self.prepare(plan.clone())?.bind_checked(buffers, &aliasing)
+        let (uploaded, lent) = (self.upload(plan.clone())?, buffers.range(Operand::Scratch));
+        let prepared = if lent.is_some() { uploaded } else { uploaded.with_scratch()? };
+        prepared.bind_checked(buffers, &aliasing)
     }
 }
 
@@ -103,15 +110,19 @@ impl Prepared {
     ) -> Result<Self> {
         let uniforms = uniforms
             .map_or_else(|| gpu.guarded(|| gpu.upload_uniforms(&plan)), |known| Ok(Some(known)))?;
-        let scratch = gpu.reserve_scratch(&plan)?;
         Ok(Self {
             gpu: gpu.clone(),
             plan,
             constants,
-            scratch,
+            scratch: None,
             uniforms,
             programs: RwLock::default(),
         })
+    }
+
+    fn with_scratch(mut self) -> Result<Self> {
+        self.scratch = self.gpu.reserve_scratch(&self.plan)?;
+        Ok(self)
     }
 
     /// What will run.
@@ -122,11 +133,11 @@ impl Prepared {
     /// The same layer for another tensor or pass. The two share their weights.
     ///
     /// # Errors
-    /// As for [`Plan::new`], or an error of the device.
+    /// As for [`Plan::new`], or an error of the device. A lost device may go unnoticed here.
     pub fn replan(&self, tensor: &TensorDesc, pass: Pass) -> Result<Self> {
         let plan = Plan::on(&self.plan.problem.layer, tensor, pass, &self.plan.target)?;
         let uniforms = self.gpu.recent_uniforms(&plan);
-        Self::new(&self.gpu, plan, self.constants.clone(), uniforms)
+        Self::new(&self.gpu, plan, self.constants.clone(), uniforms)?.with_scratch()
     }
 
     /// Compiles now what buffers with this aliasing will need.

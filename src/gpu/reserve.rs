@@ -18,7 +18,7 @@ const RECENT_UPLOADS: usize = 8;
 #[derive(Debug, Default)]
 pub(super) struct Reserve {
     page: Mutex<Page>,
-    /// Nothing is kept in it between runs, and wgpu runs those one after another.
+    /// One buffer serves all layers, because each is done with it before the next starts.
     scratch: Mutex<Option<wgpu::Buffer>>,
 }
 
@@ -32,7 +32,7 @@ struct Page {
     recent: VecDeque<(Vec<u32>, u64)>,
 }
 
-/// The uniform blocks of a plan's steps, and after them those of its stand-in for working in place.
+/// The uniform blocks of a plan's steps, and after them those of [`Plan::in_place`].
 #[derive(Debug)]
 pub(super) struct Uniforms {
     buffer: wgpu::Buffer,

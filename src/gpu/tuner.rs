@@ -9,7 +9,8 @@ use std::time::Duration;
 use web_time::Instant;
 
 use crate::{
-    Aliasing, Bound, Choice, GpuNorm, Layer, Pass, Plan, Result, Rig, Strategy, TensorDesc, Turns,
+    Aliasing, Bound, Choice, Error, GpuNorm, Layer, Pass, Plan, Result, Rig, Strategy, TensorDesc,
+    Turns,
 };
 
 /// The fields of a tuning that are tried larger and smaller, by these factors. Those that most often
@@ -32,7 +33,7 @@ const SIZES: [(&str, usize); 16] = [
     ("short_plane", 8),
     ("long_run", 16),
 ];
-/// A smaller lead may be noise.
+/// A challenger must be this many times as fast as the best so far, since less may be noise.
 const LEAD: f64 = 1.02;
 /// Candidates this near the best are varied too.
 const PROMISING: f64 = 1.25;
@@ -115,7 +116,11 @@ impl GpuNorm {
                     |plan: &Plan| tuned.candidates.iter().all(|old| old.plan.steps != plan.steps);
                 let plan = self.with_choice(choice).plan(layer, tensor, pass);
                 let Some(plan) = plan.ok().filter(is_new) else { continue };
-                let bound = rig.bind(&plan, &Aliasing::default())?;
+                let bound = match rig.bind(&plan, &Aliasing::default()) {
+                    // A driver that rejects a challenger's shader can still run the others.
+                    Err(Error::Device(_)) if !entrants.is_empty() => continue,
+                    bound => bound?,
+                };
                 // Some drivers compile only now.
                 rig.time(|pass| bound[0].record_in_pass(pass)).await?;
                 if let Some(&best) = entrants.first().filter(|_| !is_first) {

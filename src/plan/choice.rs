@@ -6,8 +6,8 @@ use crate::{Error, Result};
 /// All that decides how fast a plan is. It can be printed and parsed, so that an app can keep what
 /// [`GpuNorm::tune`](crate::GpuNorm::tune) found.
 ///
-/// The text is a strategy, a preset and the fields that differ from it, with commas between. Each
-/// part is optional. Any choice gives right results on any device.
+/// The text is a strategy, a preset and the fields that differ from it, with commas between. One
+/// of them is enough. Any choice gives right results on any device.
 ///
 /// ```
 /// use gpunorm::{Choice, Strategy, Tuning};
@@ -27,7 +27,8 @@ pub struct Choice {
 }
 
 impl Choice {
-    /// This choice with the parts that a text names, which apply from left to right.
+    /// This choice with the parts that a text names, which apply from left to right. A preset sets
+    /// every field, so it comes before them.
     ///
     /// # Errors
     /// [`Error::Choice`] for a part that is not known.
@@ -54,7 +55,7 @@ impl Choice {
 impl std::str::FromStr for Choice {
     type Err = Error;
 
-    /// What the text leaves out is `auto` and `discrete`.
+    /// What the text leaves out is `auto` and `discrete`. [`Choice::changed`] starts from any other.
     fn from_str(text: &str) -> Result<Self> {
         Self { strategy: Strategy::Auto, tuning: Tuning::DISCRETE }.changed(text)
     }

@@ -224,7 +224,8 @@ impl Plan {
         self.steps.len()
     }
 
-    /// How many bytes of the tensors all dispatches read and write. A copy moves two tensors' worth.
+    /// How many bytes of the tensors all dispatches read and write, without parameters and statistics.
+    /// A copy moves two tensors' worth.
     pub fn bytes_moved(&self) -> u64 {
         self.steps.iter().map(|step| step.bytes_moved as u64).sum()
     }

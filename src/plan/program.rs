@@ -157,7 +157,7 @@ impl Plan {
     }
 }
 
-/// Whether the plan's stand-in for working in place must run, if it has one.
+/// Whether [`Plan::in_place`] must run instead of the plan.
 pub(crate) fn overwrites_input(aliasing: &Aliasing) -> bool {
     aliasing.array_of(Operand::Output) == aliasing.array_of(Operand::Input)
 }

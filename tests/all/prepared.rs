@@ -88,3 +88,18 @@ fn binding_allocates_no_gpu_memory() {
     let bound = tensors.each_ref().map(|tensor| prepared.bind(&Buffers::in_place(tensor)).unwrap());
     assert!(before >= 20 && buffers() == before, "{bound:?}");
 }
+
+#[test]
+fn a_lent_scratch_spares_the_context_its_own() {
+    let [own, lent] = [false, true].map(|lends| {
+        let gpu = new_gpu().with_strategy(Strategy::Split);
+        let tensor = TensorDesc::nchw(DType::F32, [1, 2, 9000]);
+        let plan = gpu.plan(&Layer::instance(), &tensor, Pass::Forward).unwrap();
+        let [x, scratch] = [0; 2].map(|_| buffer(&gpu, &[0; 72_000]));
+        let buffers = Buffers::in_place(&x);
+        let _bound =
+            gpu.bind(&plan, &if lends { buffers.scratch(&scratch) } else { buffers }).unwrap();
+        gpu.device().get_internal_counters().hal.buffers.read()
+    });
+    assert_eq!(own, lent + 1);
+}

@@ -77,7 +77,7 @@ fn describe_gpu(gpu: &GpuNorm, out: &mut impl Write) -> Result<()> {
     writeln!(out, "adapter: {}", describe(&gpu.device().adapter_info()))?;
     Ok(writeln!(
         out,
-        "limits: {} MiB per binding, {} storage buffers, subgroups {}; planned as {}",
+        "limits: {} MiB per binding, {} storage buffers, subgroups {}; timings are planned as {}",
         limits.max_storage_buffer_binding_size >> 20,
         limits.max_storage_buffers_per_shader_stage,
         if target.subgroup_size > 1 { "on" } else { "off" },

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use anyhow::Result;
-use gpunorm::{Dispatch, Plan, Strategy, wgpu};
+use gpunorm::{Dispatch, Operand, Plan, Strategy, wgpu};
 use serde_json::json;
 
 use crate::device::PlanningOptions;
@@ -56,8 +56,14 @@ pub fn run(args: &Args) -> Result<()> {
         if fell_back { " (not the one asked for)" } else { "" }
     )?;
     writeln!(out, "dispatches: {}", plan.dispatches())?;
-    writeln!(out, "moved:      {} bytes, or {tensors:.2} tensors", plan.bytes_moved())?;
-    writeln!(out, "scratch:    {} bytes", plan.scratch_size())?;
+    writeln!(
+        out,
+        "moved:      {} bytes of the tensors, or {tensors:.2} times the input",
+        plan.bytes_moved()
+    )?;
+    let mut bindings = program.iter().flat_map(|dispatch| &dispatch.bindings);
+    let has_scratch = bindings.any(|binding| binding.operand == Operand::Scratch);
+    writeln!(out, "scratch:    {} bytes", if has_scratch { plan.scratch_size() } else { 0 })?;
     for (dispatch, number) in program.iter().zip(1..) {
         let Dispatch { shader, grid: [x, y, _], bytes_moved, .. } = dispatch;
         let (name, size) = (shader.entry_point(), shader.workgroup_size());

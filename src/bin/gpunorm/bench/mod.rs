@@ -23,7 +23,7 @@ pub struct Args {
     /// Print a line of JSON for each row
     #[arg(long)]
     json: bool,
-    /// Run the tuner, and time its candidates and its pick again
+    /// Run the tuner from --strategy and --tuning, and time its candidates and its pick again
     #[arg(long, conflicts_with = "slices")]
     tune: bool,
     /// The tuner's time
