@@ -18,7 +18,6 @@ use crate::{CpuNorm, Element, GpuNorm, Layer, Pass, Result, Slices, Strategy, Te
 /// # Ok::<(), gpunorm::Error>(())
 /// ```
 #[derive(Clone, Debug)]
-#[expect(clippy::large_enum_variant, reason = "an app has one")]
 pub enum AutoNorm {
     /// It runs on this GPU.
     Gpu(GpuNorm),

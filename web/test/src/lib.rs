@@ -25,8 +25,15 @@ pub struct Shader {
 /// Every module that can be picked in a browser, where wgpu offers no subgroups.
 #[wasm_bindgen]
 pub fn shaders() -> Vec<Shader> {
-    let portable = shader_catalogue().into_iter().filter(|shader| !shader.flags().contains(&"subgroups".into()));
-    portable.map(|shader| Shader { name: format!("{shader:?}"), source: shader.wgsl(wgpu::Backend::BrowserWebGpu) }).collect()
+    let portable = shader_catalogue()
+        .into_iter()
+        .filter(|shader| !shader.flags().contains(&"subgroups".into()));
+    portable
+        .map(|shader| Shader {
+            name: format!("{shader:?}"),
+            source: shader.wgsl(wgpu::Backend::BrowserWebGpu),
+        })
+        .collect()
 }
 
 /// The checks, on an open device.
@@ -56,7 +63,8 @@ impl Suite {
 
     /// The microseconds of each candidate that the tuner times.
     pub async fn tune(&self) -> Result<Vec<f64>, JsError> {
-        let (tensor, budget) = (TensorDesc::nchw(DType::F32, [64, 256]), std::time::Duration::from_secs(1));
+        let (tensor, budget) =
+            (TensorDesc::nchw(DType::F32, [64, 256]), std::time::Duration::from_secs(1));
         let tuned = self.gpu.tune(&Layer::rms(-1), &tensor, Pass::Forward, budget).await?;
         Ok(tuned.candidates.iter().map(|candidate| candidate.micros).collect())
     }
