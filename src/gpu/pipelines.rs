@@ -76,10 +76,6 @@ impl GpuNorm {
         Ok(pipeline)
     }
 
-    #[cfg_attr(
-        target_arch = "wasm32",
-        expect(clippy::arc_with_non_send_sync, reason = "wgpu is not Send there")
-    )]
     pub(super) fn new_pipeline(
         &self,
         entry_point: &str,
