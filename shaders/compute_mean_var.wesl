@@ -5,6 +5,9 @@
 // are summed around it, each invocation by itself. The team adds up its members' sums once, at the
 // end. `parts/forward.wesl` has the arithmetic. In the backward pass the same steps sum gradients.
 //
+// With `sums_parameters`, a team's chunk is not part of a set, but of all that adds to one element of a
+// parameter's gradient. With `sums_grad_input` as well, that parameter is the broadcast addend.
+//
 // `parts/variant.wesl` has the flags and constants, and `docs/architecture.md` defines the words.
 
 import package::cells;
@@ -21,11 +24,14 @@ import package::parts::walk::{after_batch, fetch_batch};
 
 @group(0) @binding(0) var<uniform> job: Job;
 @group(0) @binding(1) var<storage, read> input_buffer: array<cells::input::Cell>;
+@group(0) @binding(25) var<storage, read> addend_buffer: array<cells::addend::Cell>;
+@group(0) @binding(29) var<storage, read> broadcast_addend_buffer: array<cells::broadcast_addend::Cell>;
 @group(0) @binding(11) var<storage, read> lengths_buffer: array<cells::lengths::Cell>;
 @group(0) @binding(12) var<storage, read_write> statistics_buffer: array<cells::statistics::Cell>;
 // The backward pass reads the statistics, and has these as well.
 @group(0) @binding(2) var<storage, read> residual_buffer: array<cells::residual::Cell>;
 @group(0) @binding(3) var<storage, read> grad_output_buffer: array<cells::grad_output::Cell>;
+@group(0) @binding(27) var<storage, read> grad_sum_buffer: array<cells::grad_sum::Cell>;
 @group(0) @binding(7) var<storage, read> scale_buffer: array<cells::scale::Cell>;
 @group(0) @binding(8) var<storage, read> bias_buffer: array<cells::bias::Cell>;
 @group(0) @binding(9) var<storage, read> mean_buffer: array<cells::mean::Cell>;

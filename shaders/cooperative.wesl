@@ -28,8 +28,11 @@ import package::parts::walk::{fetch_batch, Batch};
 
 @group(0) @binding(0) var<uniform> job: Job;
 @group(0) @binding(1) var<storage, read> input_buffer: array<cells::input::Cell>;
+@group(0) @binding(25) var<storage, read> addend_buffer: array<cells::addend::Cell>;
+@group(0) @binding(29) var<storage, read> broadcast_addend_buffer: array<cells::broadcast_addend::Cell>;
 @group(0) @binding(2) var<storage, read> residual_buffer: array<cells::residual::Cell>;
 @group(0) @binding(4) var<storage, read_write> output_buffer: array<cells::output::Cell>;
+@group(0) @binding(26) var<storage, read_write> sum_buffer: array<cells::sum::Cell>;
 @group(0) @binding(7) var<storage, read> scale_buffer: array<cells::scale::Cell>;
 @group(0) @binding(8) var<storage, read> bias_buffer: array<cells::bias::Cell>;
 @group(0) @binding(11) var<storage, read> lengths_buffer: array<cells::lengths::Cell>;

@@ -24,15 +24,20 @@ import package::parts::walk::fetch_batch;
 
 @group(0) @binding(0) var<uniform> job: Job;
 @group(0) @binding(1) var<storage, read> input_buffer: array<cells::input::Cell>;
+@group(0) @binding(25) var<storage, read> addend_buffer: array<cells::addend::Cell>;
+@group(0) @binding(29) var<storage, read> broadcast_addend_buffer: array<cells::broadcast_addend::Cell>;
 @group(0) @binding(2) var<storage, read> residual_buffer: array<cells::residual::Cell>;
 @group(0) @binding(4) var<storage, read_write> output_buffer: array<cells::output::Cell>;
+@group(0) @binding(26) var<storage, read_write> sum_buffer: array<cells::sum::Cell>;
 @group(0) @binding(7) var<storage, read> scale_buffer: array<cells::scale::Cell>;
 @group(0) @binding(8) var<storage, read> bias_buffer: array<cells::bias::Cell>;
 @group(0) @binding(11) var<storage, read> lengths_buffer: array<cells::lengths::Cell>;
 @group(0) @binding(12) var<storage, read_write> statistics_buffer: array<cells::statistics::Cell>;
 // The backward pass reads the statistics, and has these in place of the output.
 @group(0) @binding(3) var<storage, read> grad_output_buffer: array<cells::grad_output::Cell>;
+@group(0) @binding(27) var<storage, read> grad_sum_buffer: array<cells::grad_sum::Cell>;
 @group(0) @binding(5) var<storage, read_write> grad_input_buffer: array<cells::grad_input::Cell>;
+@group(0) @binding(28) var<storage, read_write> grad_addend_buffer: array<cells::grad_addend::Cell>;
 @group(0) @binding(6) var<storage, read_write> grad_residual_buffer: array<cells::grad_residual::Cell>;
 @group(0) @binding(13) var<storage, read_write> sums_buffer: array<cells::sums::Cell>;
 @group(0) @binding(14) var<storage, read_write> grad_scale_buffer: array<cells::grad_scale::Cell>;

@@ -24,6 +24,21 @@ pub enum Error {
     /// The first normalized axis does not exist.
     #[error("axis {axis} is out of range for a tensor of rank {rank}")]
     Axis { axis: isize, rank: usize },
+    /// The normalized axes are not next to each other.
+    #[error("the axes {0:?} must be one or more adjacent ones, each named once")]
+    AxesApart(Vec<isize>),
+    /// A parameter's shape does not broadcast to the tensor's.
+    #[error(
+        "{operand} has shape {shape:?}, which does not fit a tensor of {tensor:?}; give {channels:?}, or \
+         the tensor's shape with 1 for each axis that it does not vary along"
+    )]
+    Shape { operand: Operand, shape: Vec<usize>, channels: Vec<usize>, tensor: Vec<usize> },
+    /// A flat list is longer than the normalized axes.
+    #[error(
+        "{operand} has {actual} values, but the normalized axes have {expected}; to vary it along other \
+         axes too, give its shape, as in `Param::from(values).shape([heads, {expected}])`"
+    )]
+    NeedsShape { operand: Operand, expected: usize, actual: usize },
     /// The groups do not divide the channels.
     #[error("{channels} channels cannot be divided into {groups} groups")]
     Groups { groups: usize, channels: usize },
@@ -51,7 +66,7 @@ pub enum Error {
     /// A valid length is longer than the axis.
     #[error("sample {sample} has length {length}, but the axis has {positions} positions")]
     LengthPastAxis { sample: usize, length: u32, positions: usize },
-    /// The strides do not describe a tensor in the given layout.
+    /// The strides do not describe a tensor.
     #[error("bad strides: {0}")]
     Strides(&'static str),
     /// A size overflows, or is past one of the documented limits.
@@ -60,8 +75,10 @@ pub enum Error {
     /// An option has no meaning for this layer or pass.
     #[error("{operand} {reason}")]
     Unsupported { operand: Operand, reason: &'static str },
-    /// The slices' type is not the tensor's.
-    #[error("the tensor is described as {described}, but the slices hold {given}")]
+    /// A slice's type is not its tensor's.
+    #[error(
+        "a tensor is described as {described}, but its slice holds {given}; `TensorDesc::with_dtype` gives each its own type"
+    )]
     ElementType { described: DType, given: DType },
     /// A slice or parameter has the wrong number of elements.
     #[error("{operand} has {actual} elements, but needs {expected}")]
@@ -70,7 +87,7 @@ pub enum Error {
     #[error("{0} is needed, but was not given")]
     Missing(Operand),
     /// An operand was given that the layer and pass do not use.
-    #[error("{0} was given, but this layer and pass do not use it")]
+    #[error("{0} was given, but {cause}", cause = why_unused(*.0))]
     Unused(Operand),
     /// A buffer was made without `BufferUsages::STORAGE`, or without `COPY_SRC` for a read-back.
     #[error("the buffer for {operand} lacks the usage {usage:?}")]
@@ -108,4 +125,27 @@ pub enum Error {
     /// wgpu or the driver refused something.
     #[error("the GPU refused the work: {0}")]
     Device(String),
+}
+
+fn why_unused(operand: Operand) -> &'static str {
+    match operand {
+        Operand::Scale
+        | Operand::Bias
+        | Operand::Mean
+        | Operand::Var
+        | Operand::BroadcastAddend => {
+            "the layer does not declare it as `Param::Buffer(dtype)`, or this pass does not read it"
+        }
+        Operand::Lengths => "the layer does not declare them as `Lengths::Buffer`",
+        Operand::Addend => "the layer lacks `.addend()`",
+        Operand::Residual => "the layer lacks `.residual()`, or this pass does not read it",
+        Operand::Sum | Operand::GradSum => "the layer lacks `.sum()`, or this pass does not use it",
+        Operand::GradAddend | Operand::GradBroadcastAddend => {
+            "the layer lacks that addend or `.addend_gradients()`, or this pass does not write it"
+        }
+        Operand::GradInput | Operand::GradResidual | Operand::GradScale | Operand::GradBias => {
+            "the pass's `Gradients` do not ask for it"
+        }
+        _ => "this layer and pass do not use it; `Layer::operands` lists what they do",
+    }
 }

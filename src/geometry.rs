@@ -1,34 +1,61 @@
 //! Reduces every layer and layout to one five-axis array, and cuts that array into pieces.
 //!
-//! In memory order the axes are `[samples, outer, groups, group, inner]`:
+//! In the input's memory order the axes are `[samples, outer, groups, group, inner]`:
 //!
-//! | Tensor | `outer` | `groups × group` | `inner` |
-//! | --- | --- | --- | --- |
-//! | NCHW | 1 | C | H × W |
-//! | NHWC | H × W | C | 1 |
-//! | layer and RMS norm | the leading axes | the normalized axes | 1 |
+//! | Tensor | `samples` | `outer` | `groups × group` | `inner` |
+//! | --- | --- | --- | --- | --- |
+//! | NCHW | N | 1 | C | H × W |
+//! | NHWC | N | H × W | C | 1 |
+//! | the last axes normalized | 1 | the others | the normalized axes, as one group | 1 |
+//! | middle axes normalized | those before | the normalized axes | those after | 1 |
 //!
 //! A *set* is the elements that share statistics. The [`Scope`] says which axes it spans.
+//!
+//! Each axis is made of *dims*: as few as give every operand one stride along each.
 
 use std::ops::Range;
 
-use crate::tensor::Axis;
+pub(crate) const MAX_DIMS: usize = 10;
 
-/// Which of the five axes a sum runs over.
-pub(crate) type Spanned = [bool; 5];
+/// A size, a position or a stride for each dim, from the outermost.
+pub(crate) type PerDim = [usize; MAX_DIMS];
+
+/// Which dims a sum runs over.
+pub(crate) type Spanned = [bool; MAX_DIMS];
+
+/// One of the five axes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Part {
+    Samples,
+    Outer,
+    Groups,
+    Group,
+    Inner,
+}
 
 /// Which axes a set spans besides `group` and `inner`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Scope {
-    /// No others: layer and RMS norm.
+    /// No others: layer and RMS norm of the last axes.
     Row,
-    /// `outer`: instance and group norm.
+    /// `outer`: instance and group norm, and norms of middle axes.
     Sample,
     /// `outer` and `samples`: batch norm.
     Batch,
 }
 
-/// A position or a size along each of the five axes.
+impl Scope {
+    pub fn spans(self, part: Part) -> bool {
+        match part {
+            Part::Samples => self == Self::Batch,
+            Part::Outer => self != Self::Row,
+            Part::Groups => false,
+            Part::Group | Part::Inner => true,
+        }
+    }
+}
+
+/// A size along each of the five axes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Axes {
     pub samples: usize,
@@ -39,17 +66,13 @@ pub(crate) struct Axes {
 }
 
 impl Axes {
-    fn to_array(self) -> [usize; 5] {
-        [self.samples, self.outer, self.groups, self.group, self.inner]
-    }
-
-    fn from_array([samples, outer, groups, group, inner]: [usize; 5]) -> Self {
+    /// The product of the sizes that belong to each axis.
+    #[inline]
+    pub fn of(sizes: impl Iterator<Item = (Part, usize)>) -> Self {
+        let mut all = [1; 5];
+        sizes.for_each(|(part, size)| all[part as usize] *= size);
+        let [samples, outer, groups, group, inner] = all;
         Self { samples, outer, groups, group, inner }
-    }
-
-    /// The axes of an array that has these strides, from the innermost.
-    pub fn axes(self, strides: [usize; 5]) -> impl Iterator<Item = Axis> {
-        self.to_array().into_iter().zip(strides).rev().map(|(size, stride)| Axis { size, stride })
     }
 
     pub fn channels(self) -> usize {
@@ -68,57 +91,76 @@ impl Axes {
     pub fn len(self) -> usize {
         self.samples * self.sample_len()
     }
+
+    fn sets(self, scope: Scope) -> usize {
+        match scope {
+            Scope::Row => self.samples * self.outer * self.groups,
+            Scope::Sample => self.samples * self.groups,
+            Scope::Batch => self.groups,
+        }
+    }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Geometry {
     pub size: Axes,
     pub scope: Scope,
+    /// How many dims there are. None has a size of 1, and an empty tensor has none.
+    pub rank: usize,
+    pub dims: PerDim,
+    pub parts: [Part; MAX_DIMS],
 }
 
 impl Geometry {
-    /// How the set's index grows with the sample, and with `outer`. It grows by 1 with the group.
-    pub fn set_strides(self) -> (usize, usize) {
+    pub fn sets(&self) -> usize {
+        self.size.sets(self.scope)
+    }
+
+    pub fn set_len(&self) -> usize {
+        let Axes { samples, outer, group, inner, .. } = self.size;
         match self.scope {
-            Scope::Row => (self.size.outer, 1),
-            Scope::Sample => (self.size.groups, 0),
-            Scope::Batch => (0, 0),
+            Scope::Row => group * inner,
+            Scope::Sample => outer * group * inner,
+            Scope::Batch => samples * outer * group * inner,
         }
     }
 
-    pub fn sets(self) -> usize {
-        match self.scope {
-            Scope::Batch => self.size.groups,
-            _ => self.size.samples * self.set_strides().0,
+    /// The dims that a set spans.
+    pub fn spanned(&self) -> Spanned {
+        self.parts.map(|part| self.scope.spans(part))
+    }
+
+    /// The strides of a dense array that has the dims for which `has` holds.
+    #[inline]
+    pub fn dense_strides(&self, has: impl Fn(usize) -> bool) -> PerDim {
+        let (mut strides, mut stride) = ([0; MAX_DIMS], 1);
+        for dim in (0..self.rank).rev().filter(|&dim| has(dim)) {
+            strides[dim] = stride;
+            stride *= self.dims[dim];
         }
-    }
-
-    pub fn set_len(self) -> usize {
-        self.size.len() / self.sets().max(1)
-    }
-
-    pub fn spanned_axes(self) -> Spanned {
-        [self.scope == Scope::Batch, self.scope != Scope::Row, false, true, true]
+        strides
     }
 
     /// Cuts a tensor that is not empty into contiguous boxes of at most `limit` elements.
-    pub fn cut(self, limit: usize) -> Cut {
-        let size = self.size.to_array();
-        let mut step = size;
-        for axis in 0..5 {
-            let within: usize = size[axis + 1..].iter().product();
+    pub fn cut(&self, limit: usize) -> Cut<'_> {
+        let (mut step, mut counts) = (self.dims, [1; MAX_DIMS]);
+        let mut within = self.size.len();
+        for (dim, &size) in self.dims[..self.rank].iter().enumerate() {
             if within <= limit {
-                let most = (limit / within).min(size[axis]);
-                // Even pieces, which start on vector boundaries where that costs little.
-                let grain = if most >= 1024 { 64 } else { 1 };
-                let pieces = size[axis].div_ceil(most / grain * grain);
-                let even = size[axis].div_ceil(pieces).next_multiple_of(grain);
-                step[axis] = if most == size[axis] { most } else { even };
                 break;
             }
-            step[axis] = 1;
+            within /= size;
+            let most = (limit / within).max(1);
+            // Even pieces, which start on vector boundaries where that costs little.
+            let grain = if most >= 1024 { 64 } else { 1 };
+            step[dim] = size.div_ceil(size.div_ceil(most / grain * grain)).next_multiple_of(grain);
+            counts[dim] = size.div_ceil(step[dim]);
         }
-        Cut { geometry: self, step, counts: std::array::from_fn(|a| size[a].div_ceil(step[a])) }
+        Cut { geometry: self, step, counts }
+    }
+
+    pub fn whole(&self) -> Piece<'_> {
+        Piece { whole: self, start: [0; MAX_DIMS], dims: self.dims, size: self.size, first: 0 }
     }
 }
 
@@ -126,43 +168,45 @@ impl Geometry {
 ///
 /// A *cluster* is the fewest consecutive pieces that hold whole sets. All of a cluster must be
 /// reduced before any of it is normalized.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Cut {
-    geometry: Geometry,
-    step: [usize; 5],
-    counts: [usize; 5],
+#[derive(Debug)]
+pub(crate) struct Cut<'a> {
+    geometry: &'a Geometry,
+    step: PerDim,
+    counts: PerDim,
 }
 
-impl Cut {
-    pub fn pieces(&self) -> usize {
-        self.counts.iter().product()
+impl<'a> Cut<'a> {
+    fn counts(&self) -> &[usize] {
+        &self.counts[..self.geometry.rank]
     }
 
-    /// How many pieces differ only along these axes.
+    pub fn pieces(&self) -> usize {
+        self.counts().iter().product()
+    }
+
+    /// How many pieces differ only along these dims.
     pub fn count_along(&self, spanned: Spanned) -> usize {
-        (0..5).filter(|&axis| spanned[axis]).map(|axis| self.counts[axis]).product()
+        self.counts().iter().zip(spanned).filter(|dim| dim.1).map(|dim| dim.0).product()
     }
 
     /// How many of those come before the piece with this index.
     pub fn index_along(&self, spanned: Spanned, index: usize) -> usize {
-        (0..5).filter(|&axis| spanned[axis]).fold(0, |before, axis| {
-            let within: usize = self.counts[axis + 1..].iter().product();
-            before * self.counts[axis] + index / within % self.counts[axis]
+        (0..self.geometry.rank).filter(|&dim| spanned[dim]).fold(0, |before, dim| {
+            let within: usize = self.counts()[dim + 1..].iter().product();
+            before * self.counts[dim] + index / within % self.counts[dim]
         })
     }
 
     pub fn cluster_len(&self) -> usize {
-        let spanned = self.geometry.spanned_axes();
-        let first_parted = (0..5).find(|&axis| spanned[axis] && self.counts[axis] > 1);
-        first_parted.map_or(1, |axis| self.counts[axis..].iter().product())
+        let Geometry { scope, parts, rank, .. } = self.geometry;
+        let first_parted = (0..*rank).find(|&dim| self.counts[dim] > 1 && scope.spans(parts[dim]));
+        first_parted.map_or(1, |dim| self.counts()[dim..].iter().product())
     }
 
-    pub fn clusters(&self) -> usize {
-        self.pieces() / self.cluster_len()
-    }
-
-    pub fn cluster(&self, index: usize) -> Range<usize> {
-        index * self.cluster_len()..(index + 1) * self.cluster_len()
+    /// The pieces of each cluster.
+    pub fn clusters(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        let len = self.cluster_len();
+        (0..self.pieces()).step_by(len).map(move |first| first..first + len)
     }
 
     /// The sets that whole clusters hold.
@@ -170,46 +214,52 @@ impl Cut {
         self.piece(pieces.start).sets().start..self.piece(pieces.end - 1).sets().end
     }
 
-    pub fn piece(&self, mut index: usize) -> Piece {
-        let whole = self.geometry.size.to_array();
-        let (mut origin, mut size) = ([0; 5], whole);
-        for axis in (0..5).rev().filter(|&axis| self.counts[axis] > 1) {
-            origin[axis] = index % self.counts[axis] * self.step[axis];
-            size[axis] = self.step[axis].min(whole[axis] - origin[axis]);
-            index /= self.counts[axis];
+    pub fn piece(&self, mut index: usize) -> Piece<'a> {
+        let (whole, mut piece) = (self.geometry, self.geometry.whole());
+        for dim in (0..whole.rank).rev().filter(|&dim| self.counts[dim] > 1) {
+            piece.start[dim] = index % self.counts[dim] * self.step[dim];
+            piece.dims[dim] = self.step[dim].min(whole.dims[dim] - piece.start[dim]);
+            index /= self.counts[dim];
         }
-        Piece {
-            whole: self.geometry,
-            origin: Axes::from_array(origin),
-            size: Axes::from_array(size),
-        }
+        piece.size = Axes::of(whole.parts.into_iter().zip(piece.dims).take(whole.rank));
+        piece.first =
+            (0..whole.rank).fold(0, |first, dim| first * whole.dims[dim] + piece.start[dim]);
+        piece
     }
 }
 
-/// A box of the five-axis array whose elements are consecutive.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Piece {
-    pub whole: Geometry,
-    pub origin: Axes,
+/// A box of the array whose elements are consecutive.
+#[derive(Clone, Debug)]
+pub(crate) struct Piece<'a> {
+    pub whole: &'a Geometry,
+    pub start: PerDim,
+    pub dims: PerDim,
     pub size: Axes,
+    /// The number of its first element.
+    pub first: usize,
 }
 
-impl Piece {
-    pub fn elements(&self) -> Range<usize> {
-        let axes = self.origin.to_array().into_iter().zip(self.whole.size.to_array());
-        let start = axes.fold(0, |index, (at, size)| index * size + at);
-        start..start + self.size.len()
+impl Piece<'_> {
+    /// The box that is left with only the first step along the other axes.
+    #[cfg(feature = "cpu")]
+    pub fn along(&self, has: impl Fn(Part) -> bool) -> Self {
+        let parts = self.whole.parts;
+        let dims = std::array::from_fn(|dim| if has(parts[dim]) { self.dims[dim] } else { 1 });
+        Self { dims, size: Axes::of(parts.into_iter().zip(dims).take(self.whole.rank)), ..*self }
     }
 
-    pub fn first_channel(&self) -> usize {
-        self.origin.groups * self.whole.size.group + self.origin.group
+    /// Where it starts along one of the five axes.
+    #[cfg(feature = "cpu")]
+    pub fn origin(&self, part: Part) -> usize {
+        let dims = (0..self.whole.rank).filter(|&dim| self.whole.parts[dim] == part);
+        dims.fold(0, |origin, dim| origin * self.whole.dims[dim] + self.start[dim])
     }
 
     /// The sets that have elements in the piece.
     pub fn sets(&self) -> Range<usize> {
-        let (per_sample, per_row) = self.whole.set_strides();
-        let first =
-            self.origin.samples * per_sample + self.origin.outer * per_row + self.origin.groups;
-        first..first + Geometry { size: self.size, scope: self.whole.scope }.sets()
+        let Geometry { scope, rank, dims, parts, .. } = self.whole;
+        let kept = (0..*rank).filter(|&dim| !scope.spans(parts[dim]));
+        let first = kept.fold(0, |first, dim| first * dims[dim] + self.start[dim]);
+        first..first + self.size.sets(*scope)
     }
 }

@@ -1,14 +1,17 @@
 //! Describes a normalization layer.
 
-use crate::{Activation, Lengths, Param, Running};
+use std::sync::Arc;
+
+use crate::{Activation, Lengths, Operand, Param, Running};
 
 /// A normalization layer. Every layer computes
 ///
 /// ```text
-/// y = activation((x - mean) / sqrt(var + eps) * scale + bias + residual)
+/// s = x + addend
+/// y = activation((s - mean) / sqrt(var + eps) * (scale + scale_offset) + bias + residual)
 /// ```
 ///
-/// with the biased variance. They differ in which elements share `mean` and `var`.
+/// with the mean and the biased variance of `s`. They differ in which elements share `mean` and `var`.
 ///
 /// ```
 /// use gpunorm::{Activation, DType, Layer, TensorDesc};
@@ -23,7 +26,13 @@ pub struct Layer {
     pub(crate) kind: Kind,
     pub(crate) eps: f32,
     pub(crate) scale: Param,
+    pub(crate) scale_offset: f32,
     pub(crate) bias: Param,
+    pub(crate) addend: bool,
+    pub(crate) broadcast_addend: Option<Param>,
+    pub(crate) sum: bool,
+    pub(crate) addend_gradients: bool,
+    pub(crate) accumulates: bool,
     pub(crate) activation: Activation,
     pub(crate) residual: bool,
     pub(crate) lengths: Option<Lengths>,
@@ -36,7 +45,24 @@ pub(crate) enum Kind {
     Batch { mean: Param, var: Param },
     BatchTraining,
     Group(usize),
-    Trailing { axis: isize, centred: bool },
+    Axes { normalized: Normalized, measure: Measure },
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Normalized {
+    /// This axis and all after it.
+    From(isize),
+    Exactly(Arc<[isize]>),
+}
+
+/// What a set is divided by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Measure {
+    /// Its standard deviation, once its mean is subtracted.
+    Deviation,
+    RootMeanSquare,
+    /// Its Euclidean length.
+    Length,
 }
 
 impl Layer {
@@ -45,12 +71,23 @@ impl Layer {
             kind,
             eps: 1e-5,
             scale: Param::Scalar(1.0),
+            scale_offset: 0.0,
             bias: Param::Scalar(0.0),
+            addend: false,
+            broadcast_addend: None,
+            sum: false,
+            addend_gradients: false,
+            accumulates: false,
             activation: Activation::Identity,
             residual: false,
             lengths: None,
             running: None,
         }
+    }
+
+    fn of_axes(normalized: Normalized, measure: Measure) -> Self {
+        let layer = Self::new(Kind::Axes { normalized, measure });
+        if measure == Measure::Length { layer.eps(1e-12) } else { layer }
     }
 
     /// Instance norm: statistics for each sample and channel, in the order `[N, C]`.
@@ -118,14 +155,14 @@ impl Layer {
     /// ```
     /// # use gpunorm::*;
     /// let layer = Layer::layer(-1).scale([1.0, 5.0]).eps(0.0);
-    /// let tensor = TensorDesc::nchw(DType::F32, [2, 2]);
+    /// let tensor = TensorDesc::dense(DType::F32, [2, 2]);
     /// let y = CpuNorm::new().normalize(&layer, &tensor, &[1f32, 3.0, 18.0, 10.0])?;
     /// assert_eq!(y, [-1.0, 5.0, 1.0, -5.0]);
     /// # Ok::<(), Error>(())
     /// ```
     #[expect(clippy::self_named_constructors, reason = "it is the layer's name")]
     pub fn layer(axis: isize) -> Self {
-        Self::new(Kind::Trailing { axis, centred: true })
+        Self::of_axes(Normalized::From(axis), Measure::Deviation)
     }
 
     /// RMS norm: like [`layer`](Self::layer), with `mean = 0` and `var = mean(x²)`.
@@ -139,10 +176,49 @@ impl Layer {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn rms(axis: isize) -> Self {
-        Self::new(Kind::Trailing { axis, centred: false })
+        Self::of_axes(Normalized::From(axis), Measure::RootMeanSquare)
     }
 
-    /// Sets what is added to the variance. The default is `1e-5`.
+    /// L2 normalization over `axis` and all axes after it: `x / max(‖x‖, eps)`, as PyTorch's
+    /// `F.normalize`. The default `eps` is `1e-12`.
+    ///
+    /// ```
+    /// # use gpunorm::*;
+    /// let y = CpuNorm::new().normalize(&Layer::l2(-1), &TensorDesc::dense(DType::F32, [2, 2]), &[0f32, 4.0, 0.0, 0.0])?;
+    /// assert_eq!(y, [0.0, 1.0, 0.0, 0.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn l2(axis: isize) -> Self {
+        Self::of_axes(Normalized::From(axis), Measure::Length)
+    }
+
+    /// Layer norm over exactly these adjacent axes. Its statistics are in the order of the others.
+    ///
+    /// ```
+    /// # use gpunorm::*;
+    /// // ConvNeXt's norm of the channels, with no transposes.
+    /// let layer = Layer::layer_over([1]).scale([1.0, 5.0]).eps(0.0);
+    /// let tensor = TensorDesc::dense(DType::F32, [1, 2, 1, 2]);
+    /// let y = CpuNorm::new().normalize(&layer, &tensor, &[1f32, 18.0, 3.0, 10.0])?;
+    /// assert_eq!(y, [-1.0, 1.0, 5.0, -5.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn layer_over(axes: impl AsRef<[isize]>) -> Self {
+        Self::of_axes(Normalized::Exactly(axes.as_ref().into()), Measure::Deviation)
+    }
+
+    /// [`rms`](Self::rms) over exactly these adjacent axes.
+    pub fn rms_over(axes: impl AsRef<[isize]>) -> Self {
+        Self::of_axes(Normalized::Exactly(axes.as_ref().into()), Measure::RootMeanSquare)
+    }
+
+    /// [`l2`](Self::l2) over exactly these adjacent axes.
+    pub fn l2_over(axes: impl AsRef<[isize]>) -> Self {
+        Self::of_axes(Normalized::Exactly(axes.as_ref().into()), Measure::Length)
+    }
+
+    /// Sets what is added to the variance, or for L2 the least divisor. The default is `1e-5`, except
+    /// for L2.
     pub fn eps(self, eps: f32) -> Self {
         Self { eps, ..self }
     }
@@ -150,6 +226,12 @@ impl Layer {
     /// Sets the scale, also called gamma or weight. The default is 1.
     pub fn scale(self, scale: impl Into<Param>) -> Self {
         Self { scale: scale.into(), ..self }
+    }
+
+    /// Adds a number to the scale, in `f32`, for weights that are stored as `gamma - 1`: Gemma's and
+    /// adaLN's.
+    pub fn scale_offset(self, scale_offset: f32) -> Self {
+        Self { scale_offset, ..self }
     }
 
     /// Sets the bias, also called beta. The default is 0.
@@ -162,7 +244,51 @@ impl Layer {
         Self { activation, ..self }
     }
 
-    /// Adds a second tensor before the activation. It is given with the input.
+    /// Adds a second tensor **before** the norm, as a transformer's residual stream needs. It is given
+    /// with the input.
+    ///
+    /// ```
+    /// # use gpunorm::*;
+    /// let layer = Layer::rms(-1).addend().sum().eps(0.0);
+    /// let (mut x, mut stream) = ([1f32, -3.0], [3f32, -1.0]);
+    /// let slices = Slices::in_place(&mut x).addend_in_place(&mut stream);
+    /// CpuNorm::new().run(&layer, &TensorDesc::dense(DType::F32, [1, 2]), Pass::Forward, slices)?;
+    /// assert_eq!((x, stream), ([1.0, -1.0], [4.0, -4.0]));
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn addend(self) -> Self {
+        Self { addend: true, ..self }
+    }
+
+    /// Adds a parameter before the norm, such as a time embedding of `[N, C]`, or the bias of the layer
+    /// before. It comes after any [`addend`](Self::addend).
+    pub fn broadcast_addend(self, addend: impl Into<Param>) -> Self {
+        Self { broadcast_addend: Some(addend.into()), ..self }
+    }
+
+    /// Also writes the input plus the addends, as the tensor `sum`. The statistics are those of that
+    /// sum before it is rounded.
+    ///
+    /// A backward pass then reads `grad_sum`, and adds it to the gradients of the input and the addends.
+    pub fn sum(self) -> Self {
+        Self { sum: true, ..self }
+    }
+
+    /// Makes backward passes also write `grad_addend` and `grad_broadcast_addend`, for the addends that
+    /// the layer has. The first has the same values as the input's gradient, so it is needed only where
+    /// their types or strides differ.
+    pub fn addend_gradients(self) -> Self {
+        Self { addend_gradients: true, ..self }
+    }
+
+    /// Makes backward passes add to the gradients of the scale, the bias and the broadcast addend, as
+    /// micro-batches need. Otherwise they overwrite them.
+    pub fn accumulate_gradients(self) -> Self {
+        Self { accumulates: true, ..self }
+    }
+
+    /// Adds a second tensor **after** the norm and before the activation, as a ResNet's block needs. It
+    /// is given with the input. To add before the norm, use [`addend`](Self::addend).
     ///
     /// ```
     /// # use gpunorm::*;
@@ -179,8 +305,8 @@ impl Layer {
 
     /// Sets how many positions along the first spatial axis are valid in each sample.
     ///
-    /// The rest is padding: it stays out of the statistics, and is written as 0. Layer and RMS
-    /// norm have no spatial axis, and refuse this.
+    /// The rest is padding: it stays out of the statistics, and is written as 0. Layer, RMS and
+    /// L2 norm have no spatial axis, and refuse this.
     pub fn lengths(self, lengths: impl Into<Lengths>) -> Self {
         Self { lengths: Some(lengths.into()), ..self }
     }
@@ -191,5 +317,21 @@ impl Layer {
     /// Channels with fewer than two valid values keep theirs.
     pub fn running(self, running: Running) -> Self {
         Self { running: Some(running), ..self }
+    }
+
+    #[inline]
+    pub(crate) fn params(&self) -> impl Iterator<Item = (Operand, &Param)> {
+        let (mean, var) = match &self.kind {
+            Kind::Batch { mean, var } => (Some(mean), Some(var)),
+            _ => (None, None),
+        };
+        let all = [
+            (Operand::Scale, Some(&self.scale)),
+            (Operand::Bias, Some(&self.bias)),
+            (Operand::Mean, mean),
+            (Operand::Var, var),
+            (Operand::BroadcastAddend, self.broadcast_addend.as_ref()),
+        ];
+        all.into_iter().filter_map(|(operand, param)| Some((operand, param?)))
     }
 }

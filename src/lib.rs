@@ -1,4 +1,4 @@
-//! Instance, batch, group, layer and RMS normalization, forward and backward, on any GPU that wgpu
+//! Instance, batch, group, layer, RMS and L2 normalization, forward and backward, on any GPU that wgpu
 //! reaches and on the CPU.
 //!
 //! ```
@@ -36,6 +36,7 @@ mod error;
 mod geometry;
 mod gpu;
 mod gradient_sums;
+mod host_arrays;
 mod layer;
 mod moments;
 mod operand;
@@ -49,6 +50,7 @@ mod running;
 mod slices;
 mod tensor;
 mod turns;
+mod view;
 
 pub use half::{bf16, f16};
 pub use wgpu;
@@ -61,7 +63,7 @@ pub use gradient_sums::GradientSums;
 pub use layer::Layer;
 pub use moments::Moments;
 pub use operand::{Access, Operand, OperandDesc};
-pub use param::{Lengths, Param};
+pub use param::{Lengths, Param, Shaped};
 pub use pass::{Gradients, Pass};
 pub use plan::{Aliasing, Binding, Choice, Dispatch, Plan, Shader, Strategy, Target, Tuning};
 pub use running::Running;

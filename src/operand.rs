@@ -2,8 +2,8 @@
 
 use smallvec::SmallVec;
 
-use crate::DType;
-use crate::tensor::View;
+use crate::view::View;
+use crate::{DType, Error, Result};
 
 macro_rules! operands {
     ($($variant:ident $name:literal),* $(,)?) => {
@@ -17,8 +17,7 @@ macro_rules! operands {
         impl Operand {
             pub(crate) const ALL: &[Self] = &[$(Self::$variant),*];
 
-            /// The name of its method on [`Buffers`](crate::Buffers), and of its tensor in a result
-            /// file.
+            /// The name of its method on [`Buffers`](crate::Buffers).
             pub fn name(self) -> &'static str {
                 match self { $(Self::$variant => $name),* }
             }
@@ -31,27 +30,45 @@ operands! {
     GradInput "grad_input", GradResidual "grad_residual", Scale "scale", Bias "bias", Mean "mean",
     Var "var", Lengths "lengths", Statistics "statistics", RunningMean "running_mean",
     RunningVar "running_var", GradScale "grad_scale", GradBias "grad_bias", Scratch "scratch",
-    GradientSums "gradient_sums", Constants "constants",
+    GradientSums "gradient_sums", Constants "constants", Addend "addend", Sum "sum", GradSum "grad_sum",
+    GradAddend "grad_addend", BroadcastAddend "broadcast_addend",
+    GradBroadcastAddend "grad_broadcast_addend",
 }
 
 impl Operand {
     pub(crate) const COUNT: usize = Self::ALL.len();
-    pub(crate) const PARAMETERS: [Self; 5] =
-        [Self::Scale, Self::Bias, Self::Mean, Self::Var, Self::Lengths];
 
     /// Whether this result may be the same array as that operand, because each element of that is read
     /// before this one's is written.
-    pub(crate) fn may_overwrite(self, read: Self) -> bool {
+    fn may_overwrite(self, read: Self) -> bool {
+        use Operand::{
+            Addend, GradAddend, GradInput, GradOutput, GradSum, Input, Output, Residual, Sum,
+        };
         matches!(
             (self, read),
-            (Self::Output, Self::Input | Self::Residual) | (Self::GradInput, Self::GradOutput)
+            (Output, Input | Addend | Residual)
+                | (Sum, Input | Addend)
+                | (GradInput | GradAddend, GradOutput | GradSum)
         )
     }
 
     /// Whether it has the input's shape.
+    #[inline]
     pub fn is_tensor(self) -> bool {
-        use Operand::{GradInput, GradOutput, GradResidual, Input, Output, Residual};
-        matches!(self, Input | Residual | Output | GradOutput | GradInput | GradResidual)
+        self == Self::Input || self.follows().is_some()
+    }
+
+    /// The tensor whose type this one has, unless it is given its own.
+    #[inline]
+    pub(crate) fn follows(self) -> Option<Self> {
+        Some(match self {
+            Self::Output | Self::Addend | Self::GradInput => Self::Input,
+            Self::Residual | Self::GradOutput => Self::Output,
+            Self::Sum | Self::GradAddend => Self::Addend,
+            Self::GradResidual => Self::Residual,
+            Self::GradSum => Self::Sum,
+            _ => return None,
+        })
     }
 }
 
@@ -93,6 +110,8 @@ pub struct OperandDesc {
     /// [`GradientSums`](crate::GradientSums), and for the lengths, which are `u32`.
     pub dtype: Option<DType>,
     pub(crate) view: View,
+    /// It was given strides, so its array may be longer than it needs.
+    pub(crate) is_placed: bool,
 }
 
 impl OperandDesc {
@@ -101,6 +120,27 @@ impl OperandDesc {
         self.view.extent * self.element_size()
     }
 
+    /// Fails unless this result can overwrite that operand, element by element.
+    pub(crate) fn check_overwrites(&self, read: &Self) -> Result<()> {
+        let (operand, other) = (self.operand, read.operand);
+        if !operand.may_overwrite(other) {
+            Err(Error::Overlap(other.min(operand), other.max(operand)))
+        } else if self.view != read.view {
+            Err(Error::Strides(
+                "to work in place, a result needs those of the tensor that it overwrites; \
+                 `TensorDesc::strides` sets both, and `input_strides` only the input's",
+            ))
+        } else if self.element_size() != read.element_size() {
+            Err(Error::Unsupported {
+                operand,
+                reason: "cannot overwrite a tensor whose elements have another size",
+            })
+        } else {
+            Ok(())
+        }
+    }
+
+    #[inline]
     pub(crate) fn element_size(&self) -> usize {
         match (self.dtype, self.operand) {
             (Some(dtype), _) => dtype.size(),
@@ -182,6 +222,10 @@ impl<T> OperandMap<T> {
     #[inline]
     pub fn values(&self) -> std::slice::Iter<'_, T> {
         self.values.iter()
+    }
+
+    pub fn values_mut(&mut self) -> std::slice::IterMut<'_, T> {
+        self.values.iter_mut()
     }
 
     #[inline]

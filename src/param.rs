@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use crate::tensor::Placement;
 use crate::{DType, Element};
 
-/// A scale, a bias, or a given mean or variance.
+/// A scale, a bias, a broadcast addend, or a given mean or variance.
 ///
 /// Numbers, slices, arrays and vectors of any [`Element`] convert to it.
 ///
@@ -22,25 +23,91 @@ use crate::{DType, Element};
 pub enum Param {
     /// One number for all channels.
     Scalar(f32),
-    /// One value per channel. A scale or bias may instead have `[N, C]` values, one set per sample.
+    /// One value per channel. In instance, batch and group norm it may instead have `[N, C]` values,
+    /// one set per sample.
     Values(Arc<[f32]>),
     /// One value per channel, in a GPU buffer that is given to [`bind`](crate::GpuNorm::bind) and
-    /// read each time the layer runs.
+    /// read each time the layer runs. A scale, a bias or an addend may also be a slice that is given with
+    /// the call.
     Buffer(DType),
     /// Like [`Buffer`](Self::Buffer), with `[N, C]` values.
     BufferPerSample(DType),
+    /// One of the others, after [`shape`](Self::shape).
+    Shaped(Arc<Shaped>),
+}
+
+/// A parameter's values with their shape and strides.
+#[derive(Clone, Debug)]
+pub struct Shaped {
+    source: Param,
+    pub(crate) shape: Option<Vec<usize>>,
+    pub(crate) placement: Option<Placement>,
 }
 
 impl Param {
+    /// States its shape, by which it broadcasts against the tensor.
+    ///
+    /// With the tensor's rank, each axis is the tensor's or 1. With a lower rank, it is `[C]` or `[N, C]`
+    /// in instance, batch and group norm, and otherwise lines up with the normalized axes if it has as
+    /// many. Any other shape lines up with the last axes, as in NumPy.
+    ///
+    /// ```
+    /// # use gpunorm::*;
+    /// // Two tokens of two heads, with a scale for each head.
+    /// let layer = Layer::rms(-1).scale(Param::from([1.0, 1.0, 5.0, 5.0]).shape([2, 2])).eps(0.0);
+    /// let y = CpuNorm::new().normalize(&layer, &TensorDesc::dense(DType::F32, [2, 2, 2]), &[4f32; 8])?;
+    /// assert_eq!(y, [1.0, 1.0, 5.0, 5.0, 1.0, 1.0, 5.0, 5.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[must_use]
+    pub fn shape(self, shape: impl AsRef<[usize]>) -> Self {
+        Self::Shaped(Arc::new(Shaped { shape: Some(shape.as_ref().into()), ..self.into_shaped() }))
+    }
+
+    /// Reads it where it lies in a larger array. `offset` and `strides` count elements, with a stride for
+    /// each axis of its [`shape`](Self::shape). Its gradient stays dense.
+    ///
+    /// ```
+    /// # use gpunorm::*;
+    /// // The second of adaLN's six chunks of `[N, 6D]`.
+    /// let (n, d) = (2, 1152);
+    /// let scale = Param::Buffer(DType::F16).shape([n, 1, d]).strides(d, [6 * d, 0, 1]);
+    /// ```
+    #[must_use]
+    pub fn strides(self, offset: usize, strides: impl AsRef<[usize]>) -> Self {
+        let placement = Some(Placement { offset, strides: strides.as_ref().into() });
+        Self::Shaped(Arc::new(Shaped { placement, ..self.into_shaped() }))
+    }
+
+    fn into_shaped(self) -> Shaped {
+        match self {
+            Self::Shaped(shaped) => Arc::unwrap_or_clone(shaped),
+            source => Shaped { source, shape: None, placement: None },
+        }
+    }
+
+    #[inline]
     pub(crate) fn is_scalar(&self) -> bool {
         matches!(self, Self::Scalar(_))
     }
 
-    /// The values that the host can see.
+    /// Its type, if it is given with each call.
+    #[inline]
+    pub(crate) fn dtype_in_buffer(&self) -> Option<DType> {
+        match self {
+            Self::Buffer(dtype) | Self::BufferPerSample(dtype) => Some(*dtype),
+            Self::Shaped(shaped) => shaped.source.dtype_in_buffer(),
+            Self::Scalar(_) | Self::Values(_) => None,
+        }
+    }
+
+    /// The values that the layer holds.
+    #[inline]
     pub(crate) fn on_host(&self) -> &[f32] {
         match self {
             Self::Scalar(value) => std::slice::from_ref(value),
             Self::Values(values) => values,
+            Self::Shaped(shaped) => shaped.source.on_host(),
             Self::Buffer(_) | Self::BufferPerSample(_) => &[],
         }
     }

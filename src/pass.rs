@@ -2,8 +2,8 @@
 
 /// What to compute with a layer.
 ///
-/// Every pass reads the input. The others that it needs are listed here, besides the residual if
-/// the layer has one and any parameters that live in buffers.
+/// Every pass reads the input. The others that it needs are listed here, besides those of the
+/// layer's options. [`Layer::operands`](crate::Layer::operands) lists them all.
 ///
 /// ```
 /// # use gpunorm::*;
@@ -45,9 +45,27 @@ pub enum Pass {
     BackwardWithSums(Gradients),
 }
 
+impl Pass {
+    #[inline]
+    pub(crate) fn is_backward(self) -> bool {
+        matches!(self, Self::Backward(_) | Self::GradientSums(_) | Self::BackwardWithSums(_))
+    }
+
+    #[inline]
+    pub(crate) fn gradients(self) -> Gradients {
+        match self {
+            Self::Backward(wanted)
+            | Self::GradientSums(wanted)
+            | Self::BackwardWithSums(wanted) => wanted,
+            _ => Gradients::default(),
+        }
+    }
+}
+
 /// Which gradients a backward pass writes. The others cost nothing.
 ///
-/// A scale or bias that is one number for all channels has no gradient.
+/// A scale or bias that is one number for all channels has no gradient. For those of addends, see
+/// [`Layer::addend_gradients`](crate::Layer::addend_gradients).
 ///
 /// ```
 /// use gpunorm::Gradients;
@@ -56,9 +74,9 @@ pub enum Pass {
 /// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Gradients {
-    /// The input's, in the tensor's type.
+    /// The input's.
     pub input: bool,
-    /// The residual's, in the tensor's type.
+    /// The residual's.
     pub residual: bool,
     /// The scale's, in `f32` and in the scale's shape.
     pub scale: bool,

@@ -1,8 +1,12 @@
 //! Describes a tensor's type, shape and place in memory.
 
+use std::collections::BTreeMap;
+
+use smallvec::SmallVec;
+
 use crate::{DType, Error, Operand, Result};
 
-/// Which axis holds the channels. Layer and RMS norm ignore it.
+/// Which axis holds the channels. Layer, RMS and L2 norm ignore it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Layout {
     /// Channels on axis 1: `[N, C, ...]`.
@@ -12,9 +16,9 @@ pub enum Layout {
     Nhwc,
 }
 
-/// A tensor's element type, layout and shape. It holds no data.
+/// The shape that a pass's tensors share, and their types and strides. It holds no data.
 ///
-/// Shapes and strides are in memory order, from the outermost axis.
+/// Unless they are given strides, the tensors lie in the order of the shape, from the outermost axis.
 ///
 /// ```
 /// use gpunorm::{DType, TensorDesc};
@@ -24,23 +28,48 @@ pub enum Layout {
 ///
 /// // Read the colours of an RGBA image, and write them densely.
 /// let colours = photo.input_strides(0, [480 * 640 * 4, 640 * 4, 4, 1]);
+///
+/// // A shape of [N, C, H, W] that lies with its channels last.
+/// let permuted = TensorDesc::nchw(DType::F32, [1, 8, 4, 4]).strides(0, [128, 1, 32, 8]);
+///
+/// // Tokens in bf16, beside a residual stream in f32.
+/// let tokens = TensorDesc::dense(DType::BF16, [77, 4096]).addend_dtype(DType::F32);
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct TensorDesc {
-    pub(crate) dtype: DType,
+    dtype: DType,
     pub(crate) layout: Layout,
-    pub(crate) shape: Vec<usize>,
-    input: Option<(usize, Vec<usize>)>,
-    output: Option<(usize, Vec<usize>)>,
+    pub(crate) shape: SmallVec<[usize; 5]>,
+    dtypes: BTreeMap<Operand, DType>,
+    placements: BTreeMap<Operand, Placement>,
+}
+
+/// Where something lies in a larger array, in elements.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Placement {
+    pub offset: usize,
+    pub strides: Vec<usize>,
 }
 
 impl TensorDesc {
     /// A dense tensor.
     pub fn new(dtype: DType, layout: Layout, shape: impl AsRef<[usize]>) -> Self {
-        Self { dtype, layout, shape: shape.as_ref().to_vec(), input: None, output: None }
+        Self {
+            dtype,
+            layout,
+            shape: shape.as_ref().into(),
+            dtypes: BTreeMap::new(),
+            placements: BTreeMap::new(),
+        }
     }
 
-    /// A dense tensor of shape `[N, C, ...]`, or any tensor for layer and RMS norm.
+    /// A dense tensor for layer, RMS and L2 norm, such as a matrix of tokens. Other layers take it for
+    /// [`nchw`](Self::nchw).
+    pub fn dense(dtype: DType, shape: impl AsRef<[usize]>) -> Self {
+        Self::new(dtype, Layout::Nchw, shape)
+    }
+
+    /// A dense tensor of shape `[N, C, ...]`.
     pub fn nchw(dtype: DType, shape: impl AsRef<[usize]>) -> Self {
         Self::new(dtype, Layout::Nchw, shape)
     }
@@ -50,20 +79,56 @@ impl TensorDesc {
         Self::new(dtype, Layout::Nhwc, shape)
     }
 
-    /// Places the input, and its gradient, within a larger array.
-    ///
-    /// `offset` and `strides` count elements. Each stride must step over all of the next axis.
+    /// Gives the output, the residual and their gradients another type than the input's.
     #[must_use]
-    pub fn input_strides(self, offset: usize, strides: impl AsRef<[usize]>) -> Self {
-        Self { input: Some((offset, strides.as_ref().to_vec())), ..self }
+    pub fn output_dtype(self, dtype: DType) -> Self {
+        self.with_dtype(Operand::Output, dtype)
     }
 
-    /// Places the output, the residual and their gradients within larger arrays.
+    /// Gives the addend, the sum and their gradients another type than the input's.
+    #[must_use]
+    pub fn addend_dtype(self, dtype: DType) -> Self {
+        self.with_dtype(Operand::Addend, dtype)
+    }
+
+    /// Gives any one tensor its own type. Those that follow it, such as its gradient, get it too.
+    #[must_use]
+    pub fn with_dtype(mut self, tensor: Operand, dtype: DType) -> Self {
+        match tensor {
+            Operand::Input => self.dtype = dtype,
+            _ => _ = self.dtypes.insert(tensor, dtype),
+        }
+        self
+    }
+
+    /// Places the input, and its gradient, within a larger array.
+    ///
+    /// `offset` and `strides` count elements. The axes may lie in any order, but no two elements at one
+    /// address.
+    #[must_use]
+    pub fn input_strides(self, offset: usize, strides: impl AsRef<[usize]>) -> Self {
+        self.with_strides(Operand::Input, offset, strides)
+    }
+
+    /// Places all other tensors within larger arrays: the output, the residual, the addend, the sum and
+    /// their gradients.
     ///
     /// Elements between those of the tensor stay as they were.
     #[must_use]
     pub fn output_strides(self, offset: usize, strides: impl AsRef<[usize]>) -> Self {
-        Self { output: Some((offset, strides.as_ref().to_vec())), ..self }
+        self.with_strides(Operand::Output, offset, strides)
+    }
+
+    /// Places any one tensor. Its gradient follows it, and the sum follows the addend.
+    #[must_use]
+    pub fn with_strides(
+        mut self,
+        tensor: Operand,
+        offset: usize,
+        strides: impl AsRef<[usize]>,
+    ) -> Self {
+        self.placements.insert(tensor, Placement { offset, strides: strides.as_ref().into() });
+        self
     }
 
     /// Sets both [`input_strides`](Self::input_strides) and
@@ -73,18 +138,27 @@ impl TensorDesc {
         self.input_strides(offset, &strides).output_strides(offset, &strides)
     }
 
-    /// The element type.
+    /// The element type of one of the tensors.
+    #[inline]
+    pub fn dtype_of(&self, tensor: Operand) -> DType {
+        let mut leaders = std::iter::successors(Some(tensor), |tensor| tensor.follows());
+        let own =
+            (!self.dtypes.is_empty()).then(|| leaders.find_map(|tensor| self.dtypes.get(&tensor)));
+        own.flatten().copied().unwrap_or(self.dtype)
+    }
+
+    /// The input's element type.
     pub fn dtype(&self) -> DType {
         self.dtype
     }
 
-    /// The shape, in memory order.
+    /// The shape.
     pub fn shape(&self) -> &[usize] {
         &self.shape
     }
 
-    /// Bytes to allocate for a dense GPU buffer of this shape, rounded up to 16. Strides are not
-    /// counted, as they are in [`Plan::buffer_size`](crate::Plan::buffer_size).
+    /// Bytes to allocate for a dense GPU buffer of this shape, rounded up to 16. Strides and
+    /// other tensors' types are not counted, as they are in [`Plan::buffer_size`](crate::Plan::buffer_size).
     ///
     /// A buffer that is only rounded up to 4 also works, through slower word-wide kernels.
     pub fn buffer_size(&self) -> u64 {
@@ -93,134 +167,30 @@ impl TensorDesc {
         bytes.max(1).saturating_add(15) & !15
     }
 
-    pub(crate) fn has_strides(&self, operand: Operand) -> bool {
-        match operand {
-            Operand::Input | Operand::GradInput => self.input.is_some(),
-            _ => operand.is_tensor() && self.output.is_some(),
-        }
-    }
-
-    /// The same tensor without strides.
-    pub(crate) fn dense(&self) -> Self {
-        Self::new(self.dtype, self.layout, &self.shape)
-    }
-
-    /// Where the input and the output lie.
-    pub(crate) fn views(&self) -> Result<(View, View)> {
-        // Zeros are left out so that no product of some of the axes can overflow either.
-        let product = self.shape.iter().try_fold(1usize, |all, &axis| all.checked_mul(axis.max(1)));
-        self.check_size(product)?;
-        Ok((self.view(self.input.as_ref())?, self.view(self.output.as_ref())?))
-    }
-
-    fn check_size(&self, elements: Option<usize>) -> Result<usize> {
-        elements
-            .filter(|&elements| elements <= isize::MAX as usize / self.dtype.size())
-            .ok_or(Error::TooLarge("the tensor's size in bytes overflows"))
-    }
-
-    fn view(&self, placement: Option<&(usize, Vec<usize>)>) -> Result<View> {
-        let len = self.shape.iter().product();
-        let Some((offset, strides)) = placement else { return Ok(View::dense(len)) };
-        if strides.len() != self.shape.len() {
-            return Err(Error::Strides("there must be one for each axis"));
-        }
-        if len == 0 {
-            return Ok(View::dense(0));
-        }
-        let mut axes: Vec<Axis> = Vec::new();
-        let mut extent = 1;
-        for (&size, &stride) in self.shape.iter().zip(strides).rev().filter(|axis| *axis.0 > 1) {
-            if stride < extent {
-                return Err(Error::Strides("each must step over all of the next axis"));
-            }
-            let reach = stride.checked_mul(size - 1).and_then(|reach| reach.checked_add(extent));
-            extent = self.check_size(reach)?;
-            match axes.last_mut() {
-                Some(inner) if inner.size * inner.stride == stride => inner.size *= size,
-                _ => axes.push(Axis { size, stride }),
-            }
-        }
-        let extent = self.check_size(offset.checked_add(extent))?;
-        if let [] | [Axis { stride: 1, .. }] = axes[..] {
-            axes.clear();
-        }
-        if axes.len() > MAX_STRIDED_AXES || axes.iter().any(|axis| axis.size > 1 << 31) {
-            return Err(Error::TooLarge("strides can part at most 5 axes, of up to 2^31 each"));
-        }
-        Ok(View { offset: *offset, axes, extent })
-    }
-}
-
-pub(crate) const MAX_STRIDED_AXES: usize = 5;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Axis {
-    pub size: usize,
-    pub stride: usize,
-}
-
-/// Maps the elements of a tensor, in order, to ever higher addresses in an array.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct View {
-    pub offset: usize,
-    /// From the innermost, with contiguous neighbours joined. Empty if there are no gaps.
-    pub axes: Vec<Axis>,
-    /// The least length of the array.
-    pub extent: usize,
-}
-
-impl View {
-    pub fn dense(len: usize) -> Self {
-        Self { offset: 0, axes: Vec::new(), extent: len }
-    }
-
-    pub fn has_gaps(&self) -> bool {
-        !self.axes.is_empty()
-    }
-
-    pub fn coordinates(&self, mut element: usize) -> impl Iterator<Item = (Axis, usize)> {
-        self.axes.iter().map(move |&axis| {
-            let coordinate = element % axis.size;
-            element /= axis.size;
-            (axis, coordinate)
-        })
-    }
-
-    pub fn address(&self, element: usize) -> usize {
-        let strided = self.coordinates(element).map(|(axis, at)| at * axis.stride).sum();
-        self.offset + if self.has_gaps() { strided } else { element }
-    }
-
-    /// Whether each group of `lanes` elements from `first` on is contiguous and aligned in the array.
-    pub fn keeps_vectors(&self, first: usize, lanes: usize) -> bool {
-        let Some((inner, outer)) = self.axes.split_first() else {
-            return (self.offset + first).is_multiple_of(lanes);
+    #[inline]
+    pub(crate) fn placement_of(&self, tensor: Operand) -> Option<&Placement> {
+        let leader = |tensor: &Operand| match tensor {
+            Operand::Output => None,
+            Operand::Addend => Some(Operand::Output),
+            other => other.follows(),
         };
-        let starts =
-            outer.iter().fold(self.offset | first | inner.size, |all, axis| all | axis.stride);
-        inner.stride == 1 && starts.is_multiple_of(lanes)
+        let mut leaders = std::iter::successors(Some(tensor), leader);
+        (!self.placements.is_empty())
+            .then(|| leaders.find_map(|tensor| self.placements.get(&tensor)))?
     }
 
-    /// The contiguous parts of the array that hold `elements`, each with its distance from
-    /// the first of them.
-    pub fn contiguous_parts(
-        &self,
-        elements: std::ops::Range<usize>,
-    ) -> impl Iterator<Item = (usize, std::ops::Range<usize>)> {
-        let contiguous = match self.axes.first() {
-            None => usize::MAX,
-            Some(&Axis { size, stride: 1 }) => size,
-            Some(_) => 1,
-        };
-        let mut next = elements.start;
-        std::iter::from_fn(move || {
-            (next < elements.end).then(|| {
-                let len = (contiguous - next % contiguous).min(elements.end - next);
-                let (distance, address) = (next - elements.start, self.address(next));
-                next += len;
-                (distance, address..address + len)
-            })
-        })
+    #[inline]
+    pub(crate) fn check_options(&self) -> Result<()> {
+        if self.dtypes.is_empty() && self.placements.is_empty() {
+            return Ok(());
+        }
+        match self.dtypes.keys().chain(self.placements.keys()).find(|operand| !operand.is_tensor())
+        {
+            Some(&operand) => Err(Error::Unsupported {
+                operand,
+                reason: "does not have the tensor's shape; a parameter's type and strides belong to its `Param`",
+            }),
+            None => Ok(()),
+        }
     }
 }

@@ -1,13 +1,15 @@
 // The backward pass. With u the normalized input, dz the gradient before the activation and
 // g = dz * scale:
 //
-//   grad_input = rstd * (g - mean(g) - u * mean(g * u))     grad_residual = dz
-//   grad_scale = sum(dz * u)                                grad_bias = sum(dz)
+//   grad_input = rstd * (g - mean(g) - u * mean(g * u)) + grad_sum     grad_residual = dz
+//   grad_scale = sum(dz * u)                                           grad_bias = sum(dz)
+//
+// An addend has the input's gradient. In L2 normalization, `mean(g * u)` is a sum.
 //
 // Where the scale is the same throughout a reduction, the sums of dz and dz * u serve both lines.
 // The functions are those of `forward.wesl`, so every kernel runs either pass.
 
-import package::operands::{grad_bias, grad_input, grad_output, grad_residual, grad_scale, sums};
+import package::operands::{grad_addend, grad_bias, grad_input, grad_output, grad_residual, grad_scale, grad_sum, sums};
 import super::activation::slope;
 import super::float::nan;
 import super::formula::{before_activation, coefficients_at, normalized, refreshed, stored_statistics, Coefficients, VectorCoefficients};
@@ -32,7 +34,8 @@ fn basis_at(site: Site) -> Basis {
 }
 
 fn basis_for(batch: Batch, walk: Walk, me: Member) -> Basis {
-    return basis_at(walk.origin);
+    @if(sums_grad_input) return stored_coefficients(walk.origin);
+    @else return basis_at(walk.origin);
 }
 
 struct Factors {
@@ -42,7 +45,7 @@ struct Factors {
 
 fn factors(slot: Slot, quad: u32, coefficients: Coefficients) -> Factors {
     let dz = grad_output::widen(slot.grad_output, quad) * slope(before_activation(slot, quad, coefficients));
-    let u = normalized(slot, quad, coefficients.statistics);
+    let u = normalized(slot, quad, coefficients);
     return Factors(select(vec4(0.0), dz, slot.valid[quad]), select(vec4(0.0), u, slot.valid[quad]));
 }
 
@@ -54,11 +57,14 @@ fn parameter_terms(basis: Basis, slot: Slot, quad: u32) -> array<vec4f, 2> {
 
 // What a quad adds to the two sums.
 fn terms(basis: Basis, slot: Slot, quad: u32) -> array<vec4f, 2> {
-    let coefficients = refreshed(basis[quad], slot.site, quad);
-    let own = factors(slot, quad, coefficients);
-    @if(scale_varies) let weight = own.dz * coefficients.scale;
-    @else let weight = own.dz;
-    return array(weight, weight * own.u);
+    @if(sums_grad_input) return array(select(vec4(0.0), results(slot, basis).grad_input[quad], slot.valid[quad]), vec4(0.0));
+    @elif(sums_parameters || !scale_varies) return parameter_terms(basis, slot, quad);
+    @else {
+        let coefficients = refreshed(basis[quad], slot.site, quad);
+        let own = factors(slot, quad, coefficients);
+        let weight = own.dz * coefficients.scale;
+        return array(weight, weight * own.u);
+    }
 }
 
 fn summary_of(basis: Basis, count: vec4u, totals: array<vec4f, 2>) -> Summary {
@@ -69,7 +75,7 @@ fn summary_of(basis: Basis, count: vec4u, totals: array<vec4f, 2>) -> Summary {
 }
 
 fn store_record(index: u32, record: Bits) {
-    @if(sums) sums::write_at(index, 1u, record);
+    @if(sums && !sums_parameters) sums::write_at(index, 1u, record);
 }
 
 // Writes the first `lanes` lanes.
@@ -81,7 +87,9 @@ fn store_parameter_sums(index: u32, lanes: u32, totals: array<vec4f, 2>) {
 // Sums over other elements than the statistics have would give a plausible, wrong gradient.
 fn with_sums(given: Coefficients, summary: Summary) -> Coefficients {
     var coefficients = given;
-    let share = select(nan(), 1.0 / vec4f(summary.count), summary.count == given.statistics.count);
+    @if(l2) let weight = vec4f(!given.statistics.is_clamped);
+    @else let weight = 1.0 / vec4f(summary.count);
+    let share = select(nan(), weight, summary.count == given.statistics.count);
     @if(centred) { coefficients.mean_gradient = summary.gradient * share; }
     coefficients.mean_projection = summary.projection * share;
     return coefficients;
@@ -122,6 +130,7 @@ fn results(slot: Slot, steady: VectorCoefficients) -> Results {
         var g = own.dz * coefficients.scale;
         @if(!frozen) { g -= fma(own.u, coefficients.mean_projection, coefficients.mean_gradient); }
         all.grad_input[quad] = g * coefficients.statistics.rstd;
+        @if(grad_sum) { all.grad_input[quad] += grad_sum::widen(slot.grad_sum, quad); }
         @if(lengths) { all.grad_input[quad] = select(vec4(0.0), all.grad_input[quad], slot.valid[quad]); }
         all.grad_residual[quad] = own.dz;
     }
@@ -132,7 +141,8 @@ fn results(slot: Slot, steady: VectorCoefficients) -> Results {
 fn store_usual(slots: array<Slot, STORED_SLOTS>, steady: VectorCoefficients) -> bool {
     var of_input: array<Bits, STORED_SLOTS>;
     var of_residual: array<Bits, STORED_SLOTS>;
-    var extents = vec2(0u);
+    var of_addend: array<Bits, STORED_SLOTS>;
+    var extents = vec3(0u);
     for (var slot = 0u; slot < STORED_SLOTS; slot++) {
         let own = results(slots[slot], steady);
         @if(grad_input) {
@@ -143,15 +153,21 @@ fn store_usual(slots: array<Slot, STORED_SLOTS>, steady: VectorCoefficients) -> 
             of_residual[slot] = grad_residual::narrow_usual(own.grad_residual);
             extents.y = grad_residual::extent(extents.y, own.grad_residual);
         }
+        @if(grad_addend) {
+            of_addend[slot] = grad_addend::narrow_usual(own.grad_input);
+            extents.z = grad_addend::extent(extents.z, own.grad_input);
+        }
     }
     var is_usual = true;
     @if(grad_input) { is_usual &= grad_input::is_usual(extents.x); }
     @if(grad_residual) { is_usual &= grad_residual::is_usual(extents.y); }
+    @if(grad_addend) { is_usual &= grad_addend::is_usual(extents.z); }
     if is_usual {
         for (var slot = 0u; slot < STORED_SLOTS; slot++) {
             if slots[slot].exists {
                 @if(grad_input) grad_input::put(slots[slot].site, of_input[slot]);
                 @if(grad_residual) grad_residual::put(slots[slot].site, of_residual[slot]);
+                @if(grad_addend) grad_addend::put(slots[slot].site, of_addend[slot]);
             }
         }
     }
@@ -162,10 +178,12 @@ fn store(slot: Slot, steady: VectorCoefficients) {
     let own = results(slot, steady);
     @if(grad_input) grad_input::store(slot.site, own.grad_input);
     @if(grad_residual) grad_residual::store(slot.site, own.grad_residual);
+    @if(grad_addend) grad_addend::store(slot.site, own.grad_input);
 }
 
 fn store_lanes(slot: Slot, lanes: Mask, steady: VectorCoefficients) {
     let own = results(slot, steady);
     @if(grad_input) grad_input::store_lanes(slot.site, own.grad_input, lanes);
     @if(grad_residual) grad_residual::store_lanes(slot.site, own.grad_residual, lanes);
+    @if(grad_addend) grad_addend::store_lanes(slot.site, own.grad_input, lanes);
 }

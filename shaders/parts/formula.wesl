@@ -1,11 +1,12 @@
 // The formula that both passes share, up to the activation:
 //
-//   normalized = (x - pivot) * rstd + shift
-//   z = normalized * scale + bias + residual
+//   s = x + addend + broadcast_addend
+//   normalized = (s - pivot) * rstd + shift
+//   z = normalized * (scale + scale_offset) + bias + residual
 
 import package::kernel::job;
-import package::operands::{bias, input, mean, residual, scale, statistics, variance};
-import super::float::{difference, nan, INFINITY_BITS};
+import package::operands::{addend, bias, broadcast_addend, input, mean, residual, scale, statistics, variance};
+import super::float::{difference, kept_apart, nan, INFINITY_BITS};
 import super::job::Site;
 import super::moments::{from_records, Moments};
 import super::variant::QUADS;
@@ -16,12 +17,13 @@ struct Statistics {
     pivot: vec4f,
     rstd: vec4f,
     shift: vec4f,
+    // The divisor is eps, and so does not depend on the input.
+    @if(l2) is_clamped: vec4<bool>,
 }
 
 // Infinite, NaN and negative numbers all compare high. Neither an overflow nor an empty record may
 // give a plausible result.
-fn inverse_deviation(variance: vec4f, least_bits: vec4u) -> vec4f {
-    let padded = variance + job.eps;
+fn inverse_root(padded: vec4f, least_bits: vec4u) -> vec4f {
     return select(nan(), inverseSqrt(padded), bitcast<vec4u>(padded) - least_bits < INFINITY_BITS - least_bits);
 }
 
@@ -29,16 +31,24 @@ fn inverse_deviation(variance: vec4f, least_bits: vec4u) -> vec4f {
 // on, unless the set is constant.
 const LEAST_VARIANCE_BITS = 0x0a800000u;
 
-fn statistics_of(moments: Moments) -> Statistics {
+@if(l2) fn statistics_of(moments: Moments) -> Statistics {
+    @if(tiny_eps) let is_short = moments.m2 == vec4(0.0);
+    @else let is_short = bitcast<vec4u>(moments.m2) < vec4(bitcast<u32>(job.eps * job.eps));
+    let is_clamped = is_short & (moments.count != vec4(0u));
+    let rstd = select(inverse_root(moments.m2, vec4(LEAST_VARIANCE_BITS)), vec4(1.0 / job.eps), is_clamped);
+    return Statistics(moments.count, vec4(0.0), rstd, vec4(0.0), is_clamped);
+}
+
+@if(!l2) fn statistics_of(moments: Moments) -> Statistics {
     var least_bits = vec4(LEAST_VARIANCE_BITS);
     @if(tiny_eps) { least_bits = select(least_bits, vec4(1u), moments.m2 == vec4(0.0)); }
-    let rstd = inverse_deviation(moments.m2 / vec4f(moments.count), least_bits);
+    let rstd = inverse_root(moments.m2 / vec4f(moments.count) + job.eps, least_bits);
     @if(centred) return Statistics(moments.count, moments.pivot, rstd, -moments.offset * rstd);
     @else return Statistics(moments.count, vec4(0.0), rstd, vec4(0.0));
 }
 
 fn stored_statistics(site: Site, quad: u32) -> Statistics {
-    @if(frozen) return Statistics(vec4(1u), mean::load(site, quad), inverse_deviation(variance::load(site, quad), vec4(0u)), vec4(0.0));
+    @if(frozen) return Statistics(vec4(1u), mean::load(site, quad), inverse_root(variance::load(site, quad) + job.eps, vec4(0u)), vec4(0.0));
     @else return statistics_of(from_records(statistics::load_records(site, quad)));
 }
 
@@ -47,6 +57,7 @@ struct Coefficients {
     statistics: Statistics,
     scale: vec4f,
     bias: vec4f,
+    broadcast_addend: vec4f,
     // The means over the set of the scaled gradient, and of that times the normalized input.
     @if(backward) mean_gradient: vec4f,
     @if(backward) mean_projection: vec4f,
@@ -54,11 +65,22 @@ struct Coefficients {
 
 alias VectorCoefficients = array<Coefficients, QUADS>;
 
+fn scale_at(site: Site, quad: u32) -> vec4f {
+    @if(offsets_scale) return kept_apart(scale::load(site, quad) + job.scale_offset);
+    @else return scale::load(site, quad);
+}
+
+fn broadcast_addend_at(site: Site, quad: u32) -> vec4f {
+    @if(broadcast_addend) return broadcast_addend::load(site, quad);
+    @else return vec4(0.0);
+}
+
 fn coefficients_at(site: Site, quad: u32, statistics: Statistics) -> Coefficients {
     var coefficients: Coefficients;
     coefficients.statistics = statistics;
-    coefficients.scale = scale::load(site, quad);
+    coefficients.scale = scale_at(site, quad);
     coefficients.bias = bias::load(site, quad);
+    coefficients.broadcast_addend = broadcast_addend_at(site, quad);
     return coefficients;
 }
 
@@ -66,20 +88,29 @@ fn coefficients_at(site: Site, quad: u32, statistics: Statistics) -> Coefficient
 fn refreshed(steady: Coefficients, site: Site, quad: u32) -> Coefficients {
     var coefficients = steady;
     @if(statistics_varies || mean_varies || variance_varies) { coefficients.statistics = stored_statistics(site, quad); }
-    @if(scale_varies) { coefficients.scale = scale::load(site, quad); }
+    @if(scale_varies) { coefficients.scale = scale_at(site, quad); }
     @if(bias_varies) { coefficients.bias = bias::load(site, quad); }
+    @if(broadcast_addend_varies) { coefficients.broadcast_addend = broadcast_addend_at(site, quad); }
     return coefficients;
 }
 
+fn summed(slot: Slot, quad: u32, broadcast: vec4f) -> vec4f {
+    var s = input::widen(slot.input, quad);
+    @if(addend) { s = kept_apart(s + addend::widen(slot.addend, quad)); }
+    @if(broadcast_addend) { s = kept_apart(s + broadcast); }
+    return s;
+}
+
 // Subtracting before scaling keeps a constant plane exactly zero.
-fn normalized(slot: Slot, quad: u32, statistics: Statistics) -> vec4f {
-    var x = input::widen(slot.input, quad);
+fn normalized(slot: Slot, quad: u32, coefficients: Coefficients) -> vec4f {
+    let statistics = coefficients.statistics;
+    var x = summed(slot, quad, coefficients.broadcast_addend);
     @if(centred) { x = difference(x, statistics.pivot); }
     return fma(x, statistics.rstd, statistics.shift);
 }
 
 fn before_activation(slot: Slot, quad: u32, coefficients: Coefficients) -> vec4f {
-    let z = fma(normalized(slot, quad, coefficients.statistics), coefficients.scale, coefficients.bias);
+    let z = fma(normalized(slot, quad, coefficients), coefficients.scale, coefficients.bias);
     @if(residual) return z + residual::widen(slot.residual, quad);
     @else return z;
 }

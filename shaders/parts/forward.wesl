@@ -8,15 +8,15 @@
 // The first pass takes only a sample. The mean of a quarter of the data is within √3 deviations of
 // the true one whatever the data, so the subtraction cancels no more than about two bits.
 
-import package::operands::{input, output, statistics};
+import package::operands::{addend, broadcast_addend, input, output, statistics, sum};
 import super::activation::activate;
-import super::float::{difference, is_normal, magnitude_bits, nan, INFINITY_BITS};
-import super::formula::{before_activation, coefficients_at, refreshed, statistics_of, stored_statistics, Coefficients, Statistics, VectorCoefficients};
+import super::float::{difference, is_normal, kept_apart, magnitude_bits, nan, INFINITY_BITS};
+import super::formula::{before_activation, broadcast_addend_at, coefficients_at, refreshed, statistics_of, stored_statistics, summed, VectorCoefficients};
 import super::job::Site;
 import super::moments::Moments;
 import super::team::{across_set, set_total, set_totals, Member};
-import super::variant::{Bits, Mask, Vector, LANES, LANE_NUMBERS, QUADS, SLOTS, STORED_SLOTS, TEAM};
-import super::walk::{vectors_in, Batch, Slot, Walk};
+import super::variant::{Bits, Mask, Vector, LANE_NUMBERS, QUADS, SLOTS, STORED_SLOTS, TEAM};
+import super::walk::{fetch, vectors_in, Batch, Slot, Walk};
 @publish import super::moments::{combine, from_records, to_records};
 
 // One lane in this many of the first batch gives the pivot.
@@ -27,49 +27,60 @@ alias Summary = Moments;
 // What stays the same throughout a reduction.
 struct Basis {
     pivot: vec4f,
+    broadcast_addend: Vector,
 }
 
-fn distance_from(pivot: vec4f, slot: Slot, quad: u32) -> vec4f {
-    var x = input::widen(slot.input, quad);
-    @if(centred) { x = difference(x, pivot); }
+fn distance_from(basis: Basis, slot: Slot, quad: u32) -> vec4f {
+    @if(broadcast_addend_varies) var x = summed(slot, quad, broadcast_addend_at(slot.site, quad));
+    @else var x = summed(slot, quad, basis.broadcast_addend[quad]);
+    @if(centred) { x = difference(x, basis.pivot); }
     return select(vec4(0.0), x, slot.valid[quad]);
 }
 
 // An element of each lane's set that the whole team knows.
 fn first_elements(batch: Batch, walk: Walk) -> vec4f {
     @if(!lengths) if TEAM == 1u {
-        let own = input::widen(batch[0].input, 0u);
+        let own = summed(batch[0], 0u, broadcast_addend_at(batch[0].site, 0u));
         @if(columns) return own;
         @else return own.xxxx;
     }
-    @if(columns) return input::widen(input::fetch(walk.origin), 0u);
-    @else return vec4(input::element(input::vector_index(walk.origin) * LANES + walk.origin_lane));
+    @if(columns) return summed(fetch(walk.origin, true), 0u, broadcast_addend_at(walk.origin, 0u));
+    @else {
+        var first = vec4(input::element_in(walk.origin, walk.origin_lane));
+        @if(addend) { first = kept_apart(first + addend::element_in(walk.origin, walk.origin_lane)); }
+        @if(broadcast_addend) { first = kept_apart(first + broadcast_addend::load(walk.origin + Site(0u, 0u, 0u, walk.origin_lane), 0u).x); }
+        return first;
+    }
 }
 
 fn basis_for(batch: Batch, walk: Walk, me: Member) -> Basis {
-    @if(!centred) return Basis(vec4(0.0));
-    @else {
-        let first = first_elements(batch, walk);
-        var sum: vec4f;
+    var basis: Basis;
+    for (var quad = 0u; quad < QUADS; quad++) {
+        basis.broadcast_addend[quad] = broadcast_addend_at(walk.origin, quad);
+    }
+    @if(centred) {
+        basis.pivot = first_elements(batch, walk);
+        var distances: vec4f;
         var count: vec4u;
         for (var slot = 0u; slot < SLOTS; slot++) {
             // The sample has a lane of every slot, or compilers would put off the other loads.
             const sampled = (LANE_NUMBERS + slot) % SAMPLE_PERIOD == vec4(0u);
             for (var quad = 0u; quad < QUADS; quad++) {
-                sum += select(vec4(0.0), distance_from(first, batch[slot], quad), sampled);
+                distances += select(vec4(0.0), distance_from(basis, batch[slot], quad), sampled);
                 @if(lengths) { count += vec4u(batch[slot].valid[quad] & sampled); }
                 @else { count += select(vec4(0u), vec4(vectors_in(slot, walk)), sampled); }
             }
         }
-        @if(lengths) let totals = set_totals(sum, vec4f(count), me);
-        @else let totals = array(set_total(sum, me), vec4f(across_set(count)));
-        return Basis(first + totals[0] / max(totals[1], vec4(1.0)));
+        @if(lengths) let totals = set_totals(distances, vec4f(count), me);
+        @else let totals = array(set_total(distances, me), vec4f(across_set(count)));
+        basis.pivot += totals[0] / max(totals[1], vec4(1.0));
     }
+    return basis;
 }
 
 // What a quad adds to the two sums.
 fn terms(basis: Basis, slot: Slot, quad: u32) -> array<vec4f, 2> {
-    let d = distance_from(basis.pivot, slot, quad);
+    let d = distance_from(basis, slot, quad);
     return array(d, d * d);
 }
 
@@ -97,9 +108,10 @@ fn for_usual_path(given: VectorCoefficients) -> VectorCoefficients {
         let gain = own.statistics.rstd * own.scale;
         @if(output_f16) let fits = magnitude_bits(gain) < vec4(INFINITY_BITS);
         @else let fits = is_normal(gain) | (own.scale == vec4(0.0));
-        let shift = fma(own.statistics.shift, own.scale, own.bias);
-        let statistics = Statistics(own.statistics.count, own.statistics.pivot, select(nan(), gain, fits), shift);
-        all[quad] = Coefficients(statistics, vec4(1.0), vec4(0.0));
+        all[quad].statistics.rstd = select(nan(), gain, fits);
+        all[quad].statistics.shift = fma(own.statistics.shift, own.scale, own.bias);
+        all[quad].scale = vec4(1.0);
+        all[quad].bias = vec4(0.0);
     }
     return all;
 }
@@ -121,37 +133,60 @@ fn own_coefficients(basis: Basis, summary: Summary, site: Site) -> VectorCoeffic
     return all;
 }
 
-fn results(slot: Slot, steady: VectorCoefficients) -> Vector {
-    var y: Vector;
+struct Results {
+    output: Vector,
+    sum: Vector,
+}
+
+fn results(slot: Slot, steady: VectorCoefficients) -> Results {
+    var all: Results;
     for (var quad = 0u; quad < QUADS; quad++) {
-        y[quad] = activate(before_activation(slot, quad, refreshed(steady[quad], slot.site, quad)));
-        @if(lengths) { y[quad] = select(vec4(0.0), y[quad], slot.valid[quad]); }
+        let coefficients = refreshed(steady[quad], slot.site, quad);
+        all.output[quad] = activate(before_activation(slot, quad, coefficients));
+        all.sum[quad] = summed(slot, quad, coefficients.broadcast_addend);
+        @if(lengths) {
+            all.output[quad] = select(vec4(0.0), all.output[quad], slot.valid[quad]);
+            all.sum[quad] = select(vec4(0.0), all.sum[quad], slot.valid[quad]);
+        }
     }
-    return y;
+    return all;
 }
 
 // Stores nothing, and says so, if some result needs the care of `store`.
 fn store_usual(slots: array<Slot, STORED_SLOTS>, steady: VectorCoefficients) -> bool {
-    var bits: array<Bits, STORED_SLOTS>;
-    var extent = 0u;
+    var of_output: array<Bits, STORED_SLOTS>;
+    var of_sum: array<Bits, STORED_SLOTS>;
+    var extents = vec2(0u);
     for (var slot = 0u; slot < STORED_SLOTS; slot++) {
-        let y = results(slots[slot], steady);
-        bits[slot] = output::narrow_usual(y);
-        extent = select(extent, output::extent(extent, y), slots[slot].exists);
+        let own = results(slots[slot], steady);
+        of_output[slot] = output::narrow_usual(own.output);
+        extents.x = select(extents.x, output::extent(extents.x, own.output), slots[slot].exists);
+        @if(sum) {
+            of_sum[slot] = sum::narrow_usual(own.sum);
+            extents.y = sum::extent(extents.y, own.sum);
+        }
     }
-    let is_usual = output::is_usual(extent);
+    var is_usual = output::is_usual(extents.x);
+    @if(sum) { is_usual &= sum::is_usual(extents.y); }
     if is_usual {
         for (var slot = 0u; slot < STORED_SLOTS; slot++) {
-            if slots[slot].exists { output::put(slots[slot].site, bits[slot]); }
+            if slots[slot].exists {
+                output::put(slots[slot].site, of_output[slot]);
+                @if(sum) sum::put(slots[slot].site, of_sum[slot]);
+            }
         }
     }
     return is_usual;
 }
 
 fn store(slot: Slot, steady: VectorCoefficients) {
-    output::store(slot.site, results(slot, steady));
+    let own = results(slot, steady);
+    output::store(slot.site, own.output);
+    @if(sum) sum::store(slot.site, own.sum);
 }
 
 fn store_lanes(slot: Slot, lanes: Mask, steady: VectorCoefficients) {
-    output::store_lanes(slot.site, results(slot, steady), lanes);
+    let own = results(slot, steady);
+    output::store_lanes(slot.site, own.output, lanes);
+    @if(sum) sum::store_lanes(slot.site, own.sum, lanes);
 }

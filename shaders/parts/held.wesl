@@ -5,7 +5,7 @@
 // the same, and computes them again.
 
 import package::kernel::job;
-import package::operands::residual;
+import package::operands::{grad_sum, residual};
 @if(backward) import super::backward as direction;
 @else import super::forward as direction;
 import super::formula::VectorCoefficients;
@@ -43,10 +43,12 @@ fn store_held(batch: Batch, walk: Walk, coefficients: VectorCoefficients) {
 fn for_results(held: Slot, site: Site) -> Slot {
     var slot = held;
     slot.site = site;
-    // Moments do not need the residual, so it takes no registers until now.
+    // The reduction does not need these, so they take no registers until now.
+    @if(grad_sum) { slot.grad_sum = grad_sum::fetch(slot.site); }
     @if(residual && !backward) { slot.residual = residual::fetch(slot.site); }
     @if(repacks) {
         slot.input ^= Bits(job.zero);
+        @if(addend) { slot.addend ^= Bits(job.zero); }
         @if(backward) { slot.grad_output ^= Bits(job.zero); }
     }
     return slot;

@@ -47,10 +47,11 @@ struct Job {
     tile: u32,
     columns: u32,
     // Cooperative: how often to look for other workgroups' results before giving up.
-    @size(8) patience: u32,
+    patience: u32,
+    scale_offset: f32,
 
     // For each operand, where it starts in its binding. For a single number, its bits.
-    bases: array<vec4u, 6>,
+    bases: array<vec4u, 8>,
     terms: array<Term, JOB_TERMS>,
 }
 

@@ -79,6 +79,11 @@ fn element(at: u32) -> f32 {
     return format::widen(element_bits(at), 0u).x;
 }
 
+// A tensor's element in one lane of a vector.
+fn element_in(site: Site, lane: u32) -> f32 {
+    return element(vector_index(site) * LANES + lane);
+}
+
 // Small arrays are read a quad at a time.
 fn load(site: Site, quad: u32) -> vec4f {
     @if(this_scalar) return vec4(bitcast<f32>(base()));
@@ -92,6 +97,15 @@ fn load(site: Site, quad: u32) -> vec4f {
         }
         return values;
     }
+}
+
+fn load_words(site: Site, quad: u32) -> vec4u {
+    let all = addresses(site, quad);
+    var words = vec4(cells::read_word(all.x));
+    @if(!this_splat) for (var lane = 0u; lane < QUAD_LANES; lane++) {
+        words[lane] = cells::read_word(all[lane]);
+    }
+    return words;
 }
 
 fn load_records(site: Site, quad: u32) -> Records {

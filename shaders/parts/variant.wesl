@@ -6,6 +6,7 @@
 //   backward      the pass computes gradients
 //   columns       neighbouring invocations are in different teams, and each lane is a set of its own
 //   centred       statistics include a mean, which they do not in RMS norm
+//   l2            a set is divided by its length, or by eps if that is more
 //   frozen        mean and variance are parameters, as in batch norm for inference
 //   ragged        runs may start and end inside a vector
 //   tiny_eps      eps is above 0, but too small to hide squares that underflow

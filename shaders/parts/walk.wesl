@@ -3,7 +3,7 @@
 // Loads have no branch, so that all of a batch are in flight at once. A slot past the end of the
 // chunk loads the set's first vector again, and is masked out.
 
-import package::operands::{grad_output, input, lengths, position, residual};
+import package::operands::{addend, grad_output, grad_sum, input, lengths, position, residual};
 import super::job::Site;
 import super::variant::{Bits, Mask, LANES, QUADS, SLOTS, TEAM};
 
@@ -31,8 +31,10 @@ struct Slot {
     // The lanes that are in the run and are not padding.
     valid: Mask,
     input: Bits,
+    @if(addend) addend: Bits,
     @if(residual) residual: Bits,
     @if(backward) grad_output: Bits,
+    @if(grad_sum) grad_sum: Bits,
 }
 
 alias Batch = array<Slot, SLOTS>;
@@ -43,13 +45,12 @@ fn fetch_lanes(site: Site, exists: bool, inside: Mask) -> Slot {
     slot.exists = exists;
     slot.valid = inside;
     slot.input = input::fetch(site);
+    @if(addend) { slot.addend = addend::fetch(site); }
     @if(residual) { slot.residual = residual::fetch(site); }
     @if(backward) { slot.grad_output = grad_output::fetch(site); }
-    @if(lengths) {
-        let length = lengths::element_bits(lengths::address(site)).x;
-        for (var quad = 0u; quad < QUADS; quad++) {
-            slot.valid[quad] &= position::addresses(site, quad) < vec4(length);
-        }
+    @if(grad_sum) { slot.grad_sum = grad_sum::fetch(site); }
+    @if(lengths) for (var quad = 0u; quad < QUADS; quad++) {
+        slot.valid[quad] &= position::addresses(site, quad) < lengths::load_words(site, quad);
     }
     return slot;
 }

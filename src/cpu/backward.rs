@@ -6,13 +6,14 @@ use fearless_simd::prelude::*;
 
 use super::cache::aligned_zeros;
 use super::moments::fold_tile;
+use super::parameters::{Spread, sums_by};
 use super::segments::{Pattern, Segment, Statistics, has_short_segments};
 use super::spans::{Block, Context, Results, Span};
 use super::tile::{SHORT_TILE, tile_len};
 use super::tree::Subarray;
 use super::vector::{Coefficient, Vector};
 use super::walk::{Visitor, walk};
-use crate::Element;
+use crate::{Element, Operand};
 
 /// Writes the gradients of the input and the residual.
 struct Backward<'a, T> {
@@ -82,11 +83,17 @@ pub(super) fn add_sums(a: Sums, b: Sums) -> Sums {
     [a[0] + b[0], a[1] + b[1]]
 }
 
-/// Sums for each set, of the scaled gradient, and for each parameter, of the unscaled one.
+/// Sums for each set, of the scaled gradient, and those for the bias's and the scale's gradients.
 #[derive(Default)]
 pub(super) struct PieceSums {
     pub sets: Subarray<Sums>,
-    pub parameters: Subarray<Sums>,
+    pub parameters: [Subarray<f64>; 2],
+}
+
+/// The same while they are summed, with the unscaled gradient's for each of the piece's scales.
+struct OpenSums {
+    sets: Subarray<Sums>,
+    parameters: Vec<Sums>,
 }
 
 /// The sums from a segment's first set and channel on.
@@ -97,15 +104,14 @@ struct Totals<'a> {
     scale: &'a [f32],
 }
 
-impl PieceSums {
+impl OpenSums {
     #[inline(always)]
     fn from<'a, T>(&'a mut self, context: &Context<'a, T>, segment: &Segment) -> Totals<'a> {
-        let first = segment.sample * context.affine.sample_stride() + segment.channel
-            - self.parameters.first;
+        let first = context.affine.index(segment);
         Totals {
             sets: &mut self.sets.values[segment.set..],
-            parameters: self.parameters.values.get_mut(first..).unwrap_or_default(),
-            scale: context.affine.from(segment).scale,
+            parameters: self.parameters.get_mut(first..).unwrap_or_default(),
+            scale: context.affine.from(first).scale,
         }
     }
 }
@@ -129,7 +135,9 @@ impl Totals<'_> {
 
 struct Summing<'a, T> {
     context: Context<'a, T>,
-    sums: PieceSums,
+    sums: OpenSums,
+    /// The lanes keep the terms of every element, to be added up afterwards.
+    by_element: bool,
     /// Over the segment so far: of the scaled gradient in rows, and of the unscaled one in lines.
     along: Sums,
     /// For each lane, of the unscaled gradient. Empty if it is not needed.
@@ -149,11 +157,12 @@ impl<T: Element> Visitor<T> for Summing<'_, T> {
         &mut self,
         simd: S,
         span: Span<'_, T, A, B>,
-        _: Range<usize>,
+        range: Range<usize>,
     ) {
         let pattern = Pattern::of(self.context.piece.whole);
         let mut along = [Vector::splat(simd, 0.0); 2];
-        let ([plain, projected], total) = (&mut self.lanes, &mut self.along);
+        let (first, total) = (if self.by_element { range.start } else { 0 }, &mut self.along);
+        let [plain, projected] = self.lanes.each_mut().map(|lanes| &mut lanes[first..]);
         let mut vectors = 0;
         span.for_gradients(
             simd,
@@ -183,6 +192,9 @@ impl<T: Element> Visitor<T> for Summing<'_, T> {
 
     #[inline(always)]
     fn finish(&mut self, segment: &Segment) {
+        if self.by_element {
+            return;
+        }
         let (piece, along) = (self.context.piece, std::mem::take(&mut self.along));
         let mut totals = self.sums.from(&self.context, segment);
         match Pattern::of(piece.whole) {
@@ -206,6 +218,9 @@ impl<T: Element> Visitor<T> for Summing<'_, T> {
 
     #[inline(always)]
     fn finish_short(&mut self, segments: &[Segment]) {
+        if self.by_element {
+            return;
+        }
         let is_rows = Pattern::of(self.context.piece.whole) == Pattern::Rows;
         let [plain, projected] = &self.lanes;
         let len = segments[0].valid.len();
@@ -244,32 +259,55 @@ pub(super) fn piece_gradient_sums<S: Simd, T: Element>(
     simd: S,
     context: Context<'_, T>,
 ) -> PieceSums {
-    let Context { problem, piece, .. } = context;
-    let stride = context.affine.sample_stride();
-    let first = piece.origin.samples * stride + piece.first_channel();
-    let parameters = if problem.sums_parameters() {
-        (piece.size.samples - 1) * stride + piece.size.channels()
-    } else {
-        0
-    };
+    let Context { problem, piece, affine, .. } = context;
+    let by_element = affine.spread == Spread::Element;
+    let parameters = if problem.sums_parameters() && !by_element { affine.len } else { 0 };
     let lanes = match Pattern::of(piece.whole) {
+        _ if by_element => piece.size.len(),
         _ if has_short_segments(problem, piece) => SHORT_TILE,
         Pattern::Columns => tile_len(piece),
         Pattern::Rows if parameters > 0 => piece.size.group,
         _ => 0,
     };
-    let sums = PieceSums {
-        sets: Subarray::zeroed(piece.sets()),
-        parameters: Subarray::zeroed(first..first + parameters),
-    };
+    let sums =
+        OpenSums { sets: Subarray::zeroed(piece.sets()), parameters: vec![[0.0; 2]; parameters] };
     let mut stores = [Vec::new(), Vec::new()];
     let mut summing = Summing {
         context,
         sums,
+        by_element,
         along: [0.0; 2],
         lanes: stores.each_mut().map(|store| aligned_zeros(store, lanes, 0)),
         block: Block::default(),
     };
     walk(simd, context, &mut summing);
-    summing.sums
+    summing.close()
+}
+
+impl<T> Summing<'_, T> {
+    #[inline(never)]
+    fn close(self) -> PieceSums {
+        let (Context { problem, piece, affine, .. }, OpenSums { mut sets, parameters }) =
+            (self.context, self.sums);
+        if self.by_element {
+            for (which, terms) in self.lanes.iter().enumerate() {
+                let scaled =
+                    |index: usize| f64::from(terms[index]) * f64::from(affine.values.scale[index]);
+                let sums = sums_by(&problem.sets, piece, scaled).values;
+                sets.values.iter_mut().zip(sums).for_each(|(set, sum)| set[which] = sum);
+            }
+        }
+        let own = affine.spread.within(piece);
+        let parameters =
+            [(0, Operand::GradBias), (1, Operand::GradScale)].map(|(which, operand)| match problem
+                .view(operand)
+            {
+                Some(view) if self.by_element => {
+                    sums_by(view, &own, |index| self.lanes[which][index].into())
+                }
+                Some(view) => sums_by(view, &own, |index| parameters[index][which]),
+                None => Subarray::default(),
+            });
+        PieceSums { sets, parameters }
+    }
 }

@@ -6,7 +6,8 @@ use fearless_simd::prelude::*;
 
 use super::activation::{between, bounds};
 use super::cache::{Streamer, prefetch};
-use super::segments::{Affine, Segment, Statistics};
+use super::parameters::Spread;
+use super::segments::{Affine, Segment, Statistics, set_strides};
 use super::spans::{Block, Context, Results, Span, blocks};
 use super::vector::{Coefficient, LANES, Place, Vector, narrow, vectors, widen};
 use super::walk::{Visitor, walk};
@@ -233,6 +234,7 @@ pub(super) fn write_plain_output<S: Simd, T: Element>(
     if (LANES..LONG_SPAN).contains(&size.inner)
         && size.group == 1
         && !is_padded
+        && context.affine.spread != Spread::Element
         && !context.sources.input.is_empty()
     {
         return write_small_planes(simd, context, results.first);
@@ -250,14 +252,13 @@ pub(super) fn write_plain_output<S: Simd, T: Element>(
 fn write_small_planes<S: Simd, T: Element>(simd: S, context: Context<'_, T>, output: &mut [T]) {
     let Context { problem, piece, sources, sets, affine, .. } = context;
     let bounds = bounds(problem.layer.activation);
-    let (len, width, channel) = (piece.size.inner, piece.size.width(), piece.first_channel());
+    let (len, width) = (piece.size.inner, piece.size.width());
     for (row, (input, output)) in
         sources.input.chunks_exact(width).zip(output.chunks_exact_mut(width)).enumerate()
     {
         let sample = row / piece.size.outer;
-        let sets = &sets[sample * piece.whole.set_strides().0..];
-        let [scale, bias] = [&affine.scale, &affine.bias]
-            .map(|values| values.from(piece.origin.samples + sample, channel));
+        let sets = &sets[sample * set_strides(piece).0..];
+        let Affine { scale, bias } = affine.from(sample * affine.sample_stride);
         let planes = input.chunks_exact(len).zip(output.chunks_exact_mut(len));
         for ((input, output), (&statistics, (&scale, &bias))) in
             planes.zip(sets.iter().zip(scale.iter().zip(bias)))

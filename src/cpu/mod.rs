@@ -1,13 +1,16 @@
 //! The CPU back end: the same validation and geometry as the GPU's, on SIMD and rayon.
 
 mod activation;
+mod arrays;
 mod backward;
 mod cache;
 mod forward;
 mod moments;
+mod parameters;
 mod segments;
 mod spans;
 mod stages;
+mod tensors;
 mod tile;
 mod tree;
 mod vector;
@@ -15,15 +18,13 @@ mod walk;
 
 use fearless_simd::Level;
 
-use self::backward::Sums;
-use self::spans::{Results, Sources};
 use self::stages::{Stages, Unwritten};
-use self::tree::Subarray;
+use self::tensors::{Tensors, take_written};
 use self::vector::dispatch;
 use crate::Access;
+use crate::host_arrays::HostArrays;
 use crate::problem::Problem;
-use crate::slices::{Bytes, HostArrays, new_output};
-use crate::tensor::View;
+use crate::slices::new_output;
 use crate::{DType, Element, Layer, Moments, Operand, Pass, Result, Slices, TensorDesc, bf16, f16};
 
 /// Runs normalization layers on the CPU, with the best instruction set that it has.
@@ -91,7 +92,7 @@ impl CpuNorm {
         Ok(output)
     }
 
-    /// Runs any pass. Tensors with gaps go through a dense copy.
+    /// Runs any pass.
     ///
     /// # Errors
     /// Whatever is wrong with the descriptions or the slices, before anything is written.
@@ -102,14 +103,15 @@ impl CpuNorm {
         pass: Pass,
         slices: Slices<'_, T>,
     ) -> Result<()> {
-        let problem = slices.check(layer, tensor, pass)?;
+        let problem = Problem::new(layer, tensor, pass)?;
+        slices.arrays.check(&problem)?;
         self.run_checked(&problem, slices.arrays);
         Ok(())
     }
 
     /// Not generic, so that the kernels are compiled once, with this crate's optimization level.
     #[inline(never)]
-    fn run_checked(self, problem: &Problem, mut arrays: HostArrays<'_>) {
+    fn run_checked<'a>(self, problem: &'a Problem, mut arrays: HostArrays<'a>) {
         if problem.geometry.size.len() == 0 {
             for (operand, need) in
                 problem.needs.iter().filter(|(_, need)| need.access == Access::Write)
@@ -118,19 +120,7 @@ impl CpuNorm {
             }
             return update_running(problem, &[], &mut arrays);
         }
-        match problem.dtype {
-            DType::F32 => self.run_typed::<f32>(problem, arrays),
-            DType::F16 => self.run_typed::<f16>(problem, arrays),
-            DType::BF16 => self.run_typed::<bf16>(problem, arrays),
-        }
-    }
-
-    fn run_typed<T: Element>(self, problem: &Problem, mut arrays: HostArrays<'_>) {
-        let in_place =
-            matches!(arrays.get(Operand::Input).map(|input| &input.bytes), Some(Bytes::SameAs(_)));
-        let first = if problem.is_backward() { Operand::GradInput } else { Operand::Output };
-        let [mut first, mut second] = [first, Operand::GradResidual]
-            .map(|operand| Written::<T>::new(problem, operand, arrays.take_mut(operand), in_place));
+        let written = take_written(problem, &mut arrays);
         let mut moments: &mut [Moments] =
             if problem.computes_moments() { arrays.take_mut(Operand::Statistics) } else { &mut [] };
         let sums =
@@ -141,72 +131,22 @@ impl CpuNorm {
             moments = &mut for_running;
         }
 
-        let [input, residual, gradient] = [Operand::Input, Operand::Residual, Operand::GradOutput]
-            .map(|operand| read::<T>(problem, operand, arrays.elements(operand)));
-        let sources = Sources { input: &input, residual: &residual, gradient: &gradient };
-        let results = Results { first: first.dense(), second: second.dense() };
-        let saved = (arrays.elements(Operand::Statistics), arrays.elements(Operand::GradientSums));
-        let stages = Stages::new(self.level, problem, sources, saved);
-        let parameter_sums =
-            stages.run(Unwritten { results, moments, sums, first_element: 0, first_set: 0 });
-        first.finish();
-        second.finish();
+        let (level, unwritten) = (self.level, Unwritten { moments, sums, first_set: 0 });
+        let tensors = Tensors::new(level, problem, &arrays, &written);
+        let parameter_sums = match tensors.dtype {
+            DType::F32 => Stages::<f32>::new(level, problem, &tensors, &arrays).run(unwritten),
+            DType::F16 => Stages::<f16>::new(level, problem, &tensors, &arrays).run(unwritten),
+            DType::BF16 => Stages::<bf16>::new(level, problem, &tensors, &arrays).run(unwritten),
+        };
+        drop(tensors);
 
         update_running(problem, moments, &mut arrays);
-        write_parameter_gradient(&parameter_sums, 0, arrays.take_mut(Operand::GradBias));
-        write_parameter_gradient(&parameter_sums, 1, arrays.take_mut(Operand::GradScale));
-    }
-}
-
-/// A tensor's elements without gaps.
-fn read<'a, T: Element>(
-    problem: &Problem,
-    operand: Operand,
-    array: &'a [T],
-) -> std::borrow::Cow<'a, [T]> {
-    let Some(need) = problem.needs.get(operand).filter(|_| !array.is_empty()) else {
-        return Default::default();
-    };
-    if !need.view.has_gaps() {
-        return array[need.view.offset..need.view.extent].into();
-    }
-    let len = problem.geometry.size.len();
-    let mut dense = Vec::with_capacity(len);
-    need.view.contiguous_parts(0..len).for_each(|(_, part)| dense.extend_from_slice(&array[part]));
-    dense.into()
-}
-
-/// A result, with a dense stand-in if it has gaps.
-struct Written<'a, T> {
-    array: &'a mut [T],
-    view: Option<&'a View>,
-    stand_in: Vec<T>,
-}
-
-impl<'a, T: Element> Written<'a, T> {
-    fn new(problem: &'a Problem, operand: Operand, array: &'a mut [T], in_place: bool) -> Self {
-        let view = problem.needs.get(operand).map(|need| &need.view);
-        let stand_in = match view.filter(|view| view.has_gaps()) {
-            Some(_) if in_place => read(problem, operand, array).into_owned(),
-            Some(_) => bytemuck::zeroed_vec(problem.geometry.size.len()),
-            None => Vec::new(),
-        };
-        Self { array, view, stand_in }
-    }
-
-    fn dense(&mut self) -> &mut [T] {
-        match self.view {
-            Some(view) if !view.has_gaps() => &mut self.array[view.offset..view.extent],
-            _ => &mut self.stand_in,
-        }
-    }
-
-    fn finish(self) {
-        for (start, part) in
-            self.view.iter().flat_map(|view| view.contiguous_parts(0..self.stand_in.len()))
-        {
-            let len = part.len();
-            self.array[part].copy_from_slice(&self.stand_in[start..][..len]);
+        let gradients = [Operand::GradBias, Operand::GradScale, Operand::GradBroadcastAddend];
+        for (operand, sums) in gradients.into_iter().zip(parameter_sums) {
+            for (gradient, sum) in arrays.take_mut::<f32>(operand).iter_mut().zip(sums.values) {
+                *gradient =
+                    (sum + if problem.layer.accumulates { (*gradient).into() } else { 0.0 }) as f32;
+            }
         }
     }
 }
@@ -226,14 +166,5 @@ fn update_running(problem: &Problem, computed: &[Moments], arrays: &mut HostArra
     {
         blend(mean, moments.mean());
         blend(var, f64::from(moments.m2) / f64::from(moments.count - u32::from(running.unbiased)));
-    }
-}
-
-/// The sums are by sample if either parameter is. One that is not adds up its samples here.
-fn write_parameter_gradient(sums: &Subarray<Sums>, which: usize, gradient: &mut [f32]) {
-    let len = gradient.len();
-    for (index, gradient) in gradient.iter_mut().enumerate() {
-        *gradient =
-            sums.values[index..].iter().step_by(len).map(|sums| sums[which]).sum::<f64>() as f32;
     }
 }

@@ -54,7 +54,13 @@ pub(super) fn piece_moments<S: Simd, T: Element>(
             let (values, sets) = (&input[segment.valid.clone()], &mut sets[segment.set..]);
             if values.is_empty() {
             } else if Pattern::of(piece.whole) == Pattern::Columns {
-                Columns::new(&mut stores, tile_len(piece)).add(simd, piece, values, sets);
+                Columns::new(&mut stores, tile_len(piece)).add(
+                    simd,
+                    piece,
+                    problem.centred(),
+                    values,
+                    sets,
+                );
             } else if values.len() <= SHORT_RUN {
                 let onward = &input[segment.valid.start..];
                 sets[0] =
@@ -208,17 +214,26 @@ impl<'a> Columns<'a> {
         &mut self,
         simd: S,
         piece: &Piece,
+        centred: bool,
         values: &[T],
         sets: &mut [WideMoments],
     ) {
         let channels = piece.size.channels();
-        for place in (0..channels.div_ceil(LANES)).map(|index| Place::nth(index, channels)) {
+        for place in (0..if centred { channels.div_ceil(LANES) } else { 0 })
+            .map(|index| Place::nth(index, channels))
+        {
             place.store(place.load(simd, &values[..channels]), self.centres);
         }
         // A few rows give the first guess.
         let first_rows = &values[..values.len().min(self.centres.len().max(16 * channels))];
-        for (attempt, rows) in [first_rows, values, values].into_iter().enumerate() {
+        for (attempt, rows) in
+            [first_rows, values, values].into_iter().enumerate().skip(usize::from(!centred))
+        {
             self.sum(simd, rows, channels);
+            if !centred {
+                self.sums.fill(0.0);
+                break;
+            }
             let count = (rows.len() / channels) as f32;
             let sums = self.sums[..channels].iter().zip(&*self.squares);
             let is_poor =

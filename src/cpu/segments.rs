@@ -1,15 +1,15 @@
 //! Walks a piece as contiguous segments, along each of which coefficients follow one pattern.
 
-use std::borrow::Cow;
 use std::ops::Range;
 
 use fearless_simd::prelude::*;
 
 use super::vector::{LANES, Vector};
-use crate::geometry::{Geometry, Piece, Scope};
+use crate::geometry::{Geometry, Part, Piece, Scope};
+use crate::layer::Measure;
 use crate::moments::LEAST_VARIANCE;
 use crate::problem::Problem;
-use crate::{Lengths, Moments, Param};
+use crate::{Lengths, Moments};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Pattern {
@@ -22,7 +22,7 @@ pub(super) enum Pattern {
 }
 
 impl Pattern {
-    pub fn of(Geometry { size, scope }: Geometry) -> Self {
+    pub fn of(&Geometry { size, scope, .. }: &Geometry) -> Self {
         match size.inner {
             1 if scope != Scope::Row && (size.outer > 1 || size.group == 1) => Self::Columns,
             1 => Self::Rows,
@@ -38,7 +38,7 @@ pub(super) struct Segment {
     pub end: usize,
     /// The first element's set, counted from the piece's first.
     pub set: usize,
-    /// The first element's sample and channel in the whole tensor.
+    /// The first element's sample and channel, counted from the piece's first.
     pub sample: usize,
     pub channel: usize,
 }
@@ -52,7 +52,7 @@ pub(super) fn for_segments(
     whole_sets: bool,
     mut visit: impl FnMut(Segment),
 ) {
-    let (size, origin) = (piece.size, piece.origin);
+    let size = piece.size;
     let pattern = Pattern::of(piece.whole);
     // Segments along each axis, and elements for each position that lengths count.
     let (outer, groups, lines, per_position) = match pattern {
@@ -61,13 +61,15 @@ pub(super) fn for_segments(
         _ => (size.outer, size.groups, 1, size.group),
     };
     let len = size.sample_len() / (outer * groups * lines);
-    let (per_sample, per_row) = piece.whole.set_strides();
+    let (per_sample, per_row) = set_strides(piece);
     let mut start = 0;
     for sample in 0..size.samples {
-        let valid = match (&problem.layer.lengths, problem.padding) {
+        let valid = match (&problem.layer.lengths, &problem.padding) {
             (Some(Lengths::Values(lengths)), Some(padding)) => {
-                let positions = lengths[origin.samples + sample] as usize * padding.positions;
-                len.min(positions.saturating_sub(origin.outer + origin.inner) * per_position)
+                let positions =
+                    lengths[piece.origin(Part::Samples) + sample] as usize * padding.per_position;
+                let before = piece.origin(Part::Outer) + piece.origin(Part::Inner);
+                len.min(positions.saturating_sub(before) * per_position)
             }
             _ => len,
         };
@@ -78,13 +80,23 @@ pub(super) fn for_segments(
                         valid: start..start + valid,
                         end: start + len,
                         set: sample * per_sample + row * per_row + group,
-                        sample: origin.samples + sample,
-                        channel: piece.first_channel() + group * size.group + line,
+                        sample,
+                        channel: group * size.group + line,
                     });
                     start += len;
                 }
             }
         }
+    }
+}
+
+/// How far a step along `samples`, and one along `outer`, moves among the sets.
+#[inline(always)]
+pub(super) fn set_strides(piece: &Piece) -> (usize, usize) {
+    match piece.whole.scope {
+        Scope::Row => (piece.size.outer * piece.size.groups, piece.size.groups),
+        Scope::Sample => (piece.size.groups, 0),
+        Scope::Batch => (0, 0),
     }
 }
 
@@ -112,6 +124,13 @@ pub(super) struct Statistics<C = f32> {
 impl Statistics {
     #[inline]
     pub fn new(moments: Moments, problem: &Problem) -> Self {
+        if problem.measure() == Measure::Length {
+            let is_lost =
+                !(LEAST_VARIANCE..f32::INFINITY).contains(&moments.m2) || moments.count == 0;
+            let length = if is_lost { f32::NAN } else { moments.m2.sqrt() };
+            let divisor = if is_clamped(moments, problem) { problem.layer.eps } else { length };
+            return Self { rstd: divisor.recip(), ..Self::default() };
+        }
         // Neither an empty record nor a variance out of range may give a plausible result.
         let variance = moments.m2 / moments.count as f32 + problem.layer.eps;
         let is_exact = problem.frozen() || (moments.m2 == 0.0 && problem.layer.eps > 0.0);
@@ -139,34 +158,12 @@ impl Statistics {
     }
 }
 
-/// A parameter with a value for each channel, whether or not the layer gave that many.
-pub(super) struct Channels<'a> {
-    values: Cow<'a, [f32]>,
-    sample_stride: usize,
-}
-
-impl<'a> Channels<'a> {
-    pub fn new(problem: &Problem, param: &'a Param) -> Self {
-        let channels = problem.geometry.size.channels();
-        // A short row can then be loaded as a whole vector.
-        let values = match param {
-            Param::Scalar(value) => vec![*value; channels.max(LANES)].into(),
-            Param::Values(values) if channels < LANES => {
-                [values, &[0.0; LANES][..]].concat().into()
-            }
-            Param::Values(values) => values[..].into(),
-            Param::Buffer(_) | Param::BufferPerSample(_) => {
-                unreachable!("calls on slices refuse these")
-            }
-        };
-        Self { values, sample_stride: problem.sample_stride(param) }
-    }
-
-    /// The values from this sample and channel on.
-    #[inline(always)]
-    pub fn from(&self, sample: usize, channel: usize) -> &[f32] {
-        &self.values[sample * self.sample_stride + channel..]
-    }
+/// Whether L2 normalization divides by epsilon, because the set is known to be shorter.
+#[inline]
+pub(super) fn is_clamped(moments: Moments, problem: &Problem) -> bool {
+    let eps = f64::from(problem.layer.eps);
+    let is_known = moments.m2 == 0.0 || !problem.has_tiny_eps();
+    moments.count > 0 && f64::from(moments.m2) < eps * eps && is_known
 }
 
 /// Scale and bias along a span.
@@ -174,28 +171,4 @@ impl<'a> Channels<'a> {
 pub(super) struct Affine<C> {
     pub scale: C,
     pub bias: C,
-}
-
-impl Affine<Channels<'_>> {
-    /// 0 unless the scale or the bias differs by sample.
-    #[inline(always)]
-    pub fn sample_stride(&self) -> usize {
-        self.scale.sample_stride.max(self.bias.sample_stride)
-    }
-
-    /// Whether the piece's scales can be multiplied by any `rstd` without leaving `f32`'s range.
-    #[inline(always)]
-    pub fn may_fold(&self, piece: &Piece) -> bool {
-        let len = (piece.size.samples - 1) * self.scale.sample_stride + piece.size.channels();
-        let scales = &self.scale.from(piece.origin.samples, piece.first_channel())[..len];
-        let is_moderate = |scale: f32| (scale == 0.0) | (1e-15..1e15).contains(&scale.abs());
-        scales.iter().fold(true, |all, &scale| all & is_moderate(scale))
-    }
-
-    /// The values from a segment's first channel on.
-    #[inline(always)]
-    pub fn from(&self, segment: &Segment) -> Affine<&[f32]> {
-        let Segment { sample, channel, .. } = *segment;
-        Affine { scale: self.scale.from(sample, channel), bias: self.bias.from(sample, channel) }
-    }
 }

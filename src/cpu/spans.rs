@@ -5,7 +5,8 @@ use std::ops::Range;
 use fearless_simd::prelude::*;
 
 use super::activation::activate_block;
-use super::segments::{Affine, Channels, Segment, Statistics};
+use super::parameters::PieceAffine;
+use super::segments::{Affine, Segment, Statistics};
 use super::vector::{Coefficient, LANES, Place, Vector};
 use crate::geometry::Piece;
 use crate::problem::Problem;
@@ -48,11 +49,11 @@ impl<T> Results<'_, T> {
 #[derive(Clone, Copy)]
 pub(super) struct Context<'a, T> {
     pub problem: &'a Problem,
-    pub piece: &'a Piece,
+    pub piece: &'a Piece<'a>,
     pub sources: Sources<'a, T>,
     /// From the piece's first set on.
     pub sets: &'a [Statistics],
-    pub affine: &'a Affine<Channels<'a>>,
+    pub affine: &'a PieceAffine<'a>,
     /// If the tensor is larger than the cache, how many bytes ahead the next input to fetch lies.
     pub streaming: Option<usize>,
 }

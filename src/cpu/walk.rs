@@ -4,6 +4,7 @@ use std::ops::{Add, Mul, Range};
 
 use fearless_simd::prelude::*;
 
+use super::parameters::Spread;
 use super::segments::{Affine, Pattern, Segment, Statistics, for_segments, has_short_segments};
 use super::spans::{Context, Span};
 use super::tile::{ARRAYS, SHORT_TILE, Tile};
@@ -49,7 +50,8 @@ pub(super) fn walk<S: Simd, T: Element, V: Visitor<T>>(
         return walk_short(simd, context, visitor);
     }
     let (activation, pattern) = (problem.layer.activation, Pattern::of(piece.whole));
-    let folds = V::FOLDS && pattern == Pattern::Columns && affine.may_fold(piece);
+    let folds = V::FOLDS && pattern == Pattern::Columns && affine.may_fold();
+    let is_tiled = matches!(affine.spread, Spread::Channel { .. });
     let mut tile = Tile::new(folds);
     for_segments(
         problem,
@@ -58,26 +60,35 @@ pub(super) fn walk<S: Simd, T: Element, V: Visitor<T>>(
         #[inline(always)]
         |segment| {
             let (range, statistics) = (segment.valid.clone(), sets[segment.set]);
-            let Affine { scale, bias } = affine.from(&segment);
+            let first = affine.index(&segment);
+            let Affine { scale, bias } = affine.from(first);
             let sources = sources.part(&range);
             match pattern {
                 _ if range.is_empty() => {}
-                Pattern::Lines => {
+                Pattern::Lines if affine.spread != Spread::Element => {
                     let affine = Affine { scale: scale[0], bias: bias[0] };
                     visitor.visit(simd, Span { sources, statistics, affine, activation }, range);
                 }
-                Pattern::Rows => {
+                Pattern::Lines | Pattern::Rows => {
                     let affine =
                         Affine { scale: &scale[..range.len()], bias: &bias[..range.len()] };
                     visitor.visit(simd, Span { sources, statistics, affine, activation }, range);
                 }
                 Pattern::Columns => {
                     let of = |channel: usize, set| {
-                        tiled(set, Affine { scale: scale[channel], bias: bias[channel] }, folds)
+                        let own = if is_tiled { channel } else { 0 };
+                        tiled(set, Affine { scale: scale[own], bias: bias[own] }, folds)
                     };
                     let arrays =
                         tile.fill(piece, &sets[segment.set..], visitor.aligned_start(&range), of);
-                    visit_tiles(simd, &context, visitor, arrays, range);
+                    visit_tiles(
+                        simd,
+                        &context,
+                        visitor,
+                        arrays,
+                        range,
+                        (!is_tiled).then_some(first),
+                    );
                 }
             }
             visitor.finish(&segment);
@@ -93,8 +104,8 @@ fn walk_short<S: Simd, T: Element, V: Visitor<T>>(
     visitor: &mut V,
 ) {
     let Context { problem, piece, sets, affine, .. } = context;
-    let is_rows = Pattern::of(piece.whole) == Pattern::Rows;
-    let folds = V::FOLDS && affine.may_fold(piece);
+    let varies = Pattern::of(piece.whole) == Pattern::Rows || affine.spread == Spread::Element;
+    let folds = V::FOLDS && affine.may_fold();
     let mut tile = Tile::new(folds);
     let (mut arrays, mut start) = (tile.arrays(SHORT_TILE + LANES, 0), 0);
     let mut segments = Vec::new();
@@ -104,9 +115,9 @@ fn walk_short<S: Simd, T: Element, V: Visitor<T>>(
         false,
         #[inline(always)]
         |segment| {
-            let Affine { scale, bias } = affine.from(&segment);
+            let Affine { scale, bias } = affine.from(affine.index(&segment));
             let first = Place::nth(0, LANES);
-            let affine = if is_rows {
+            let affine = if varies {
                 Affine { scale: first.load(simd, scale), bias: first.load(simd, bias) }
             } else {
                 Affine { scale: Vector::splat(simd, scale[0]), bias: Vector::splat(simd, bias[0]) }
@@ -122,7 +133,7 @@ fn walk_short<S: Simd, T: Element, V: Visitor<T>>(
                 let filled = arrays
                     .each_ref()
                     .map(|array| Cyclic(array.get(..end - start + LANES).unwrap_or_default()));
-                visit_tiles(simd, &context, visitor, filled, start..end);
+                visit_tiles(simd, &context, visitor, filled, start..end, None);
                 visitor.finish_short(&segments);
                 segments.clear();
                 start = end;
@@ -142,6 +153,8 @@ where
     [pivot, rstd, shift, mean_gradient, mean_projection, scale, bias]
 }
 
+/// Where the tile lacks the scale and the bias, they are the piece's from index `untiled` on.
+///
 /// Not inlined, so that its two callers share one copy of the visitor.
 #[inline(never)]
 fn visit_tiles<S: Simd, T: Element, V: Visitor<T>>(
@@ -150,22 +163,38 @@ fn visit_tiles<S: Simd, T: Element, V: Visitor<T>>(
     visitor: &mut V,
     [pivot, rstd, shift, mean_gradient, mean_projection, scale, bias]: [Cyclic; ARRAYS],
     range: Range<usize>,
+    untiled: Option<usize>,
 ) {
     let statistics = Statistics { pivot, rstd, shift, mean_gradient, mean_projection };
     let activation = context.problem.layer.activation;
     let len = pivot.0.len() - LANES;
-    let len = if V::CYCLES && len.is_multiple_of(LANES) { range.len() } else { len };
+    let by_row = V::FOLDS && context.affine.spread == Spread::Row;
+    let len = match untiled {
+        Some(_) if by_row => context.piece.size.width(),
+        None if V::CYCLES && len.is_multiple_of(LANES) => range.len(),
+        _ => len,
+    };
     simd.vectorize(
         #[inline(always)]
         || {
             for start in range.clone().step_by(len) {
                 let tile = start..range.end.min(start + len);
                 let sources = context.sources.part(&tile);
-                if V::FOLDS && scale.0.is_empty() {
-                    let affine = Affine { scale: 1.0, bias: 0.0 };
+                let passed = start - range.start;
+                let own = untiled.map(|first| {
+                    context.affine.from(first + if by_row { passed / len } else { passed })
+                });
+                if V::FOLDS && (by_row || scale.0.is_empty()) {
+                    let affine = own.map_or(Affine { scale: 1.0, bias: 0.0 }, |own| Affine {
+                        scale: own.scale[0],
+                        bias: own.bias[0],
+                    });
                     visitor.visit(simd, Span { sources, statistics, affine, activation }, tile);
                 } else {
-                    let affine = Affine { scale, bias };
+                    let affine = own.map_or(Affine { scale, bias }, |own| Affine {
+                        scale: Cyclic(own.scale),
+                        bias: Cyclic(own.bias),
+                    });
                     visitor.visit(simd, Span { sources, statistics, affine, activation }, tile);
                 }
             }

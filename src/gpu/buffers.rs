@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use crate::Access;
 use crate::operand::OperandMap;
-use crate::plan::{Plan, VECTOR_BYTES};
+use crate::plan::{Plan, VECTOR_BYTES, is_bound_as_chunk};
 use crate::{Aliasing, Error, Operand, Result};
 
 /// A buffer or part of one. `&wgpu::Buffer` and `wgpu::BufferSlice` convert to it.
@@ -58,8 +58,9 @@ impl BufferRange {
 /// [`Pass`](crate::Pass) need.
 ///
 /// Any of them may be disjoint parts of one buffer. To work in place, give the output the same
-/// range as the input or the residual, or `grad_input` the same as `grad_output`. Any other overlap
-/// in a buffer that is written is an error.
+/// range as the input, the addend or the residual, or the sum the same as the addend or the input. Backward,
+/// `grad_input` and `grad_addend` may overwrite `grad_output` and `grad_sum`. Any other overlap in a buffer
+/// that is written is an error.
 ///
 /// ```
 /// # use gpunorm::*;
@@ -149,10 +150,23 @@ impl Buffers {
         grad_input: GradInput,
         /// Where the residual's gradient goes.
         grad_residual: GradResidual,
-        /// Where the scale's gradient goes, in `f32`. It is overwritten, not added to.
+        /// Where the scale's gradient goes, in `f32`.
         grad_scale: GradScale,
-        /// Where the bias's gradient goes, in `f32`. It is overwritten, not added to.
+        /// Where the bias's gradient goes, in `f32`.
         grad_bias: GradBias,
+        /// What a layer with [`addend`](crate::Layer::addend) adds.
+        addend: Addend,
+        /// Where a layer with [`sum`](crate::Layer::sum) writes it.
+        sum: Sum,
+        /// The [`broadcast_addend`](crate::Layer::broadcast_addend), if it is a
+        /// [`Param::Buffer`](crate::Param::Buffer).
+        broadcast_addend: BroadcastAddend,
+        /// The gradient of the sum.
+        grad_sum: GradSum,
+        /// Where the addend's gradient goes.
+        grad_addend: GradAddend,
+        /// Where the broadcast addend's gradient goes, in `f32`.
+        grad_broadcast_addend: GradBroadcastAddend,
         /// Lends [`Plan::scratch_size`] bytes, to be used instead of the context's. Nothing is kept in
         /// them between runs, so layers can share them.
         scratch: Scratch,
@@ -173,7 +187,12 @@ impl Buffers {
         plan.problem.check_given(self.ranges.keys)?;
         let alignment = plan.target.alignment() as u64;
         let given = plan.operands().zip(self.ranges.values()).map(|(desc, range)| {
-            let bytes = (desc.view.offset * desc.element_size()) as u64..desc.bytes() as u64;
+            let first = if is_bound_as_chunk(&plan.problem, desc, &plan.target) {
+                0
+            } else {
+                desc.view.offset
+            };
+            let bytes = (first * desc.element_size()) as u64..desc.bytes() as u64;
             Claim { operand: desc.operand, range, bytes, written: desc.access != Access::Read }
         });
         let lent = self.scratch.iter().map(|range| Claim {
@@ -200,11 +219,10 @@ impl Buffers {
                     break;
                 }
                 let (a, b) = (first.operand, second.operand);
-                aliasing = match (first.overlaps(second, alignment), first.may_share(second, plan))
-                {
-                    (false, _) => aliasing.same_buffer(a, b),
-                    (true, true) => aliasing.same_array(a, b),
-                    (true, false) => return Err(Error::Overlap(a, b)),
+                aliasing = if first.overlaps(second, alignment) {
+                    first.check_shares(second, plan).map(|()| aliasing.same_array(a, b))?
+                } else {
+                    aliasing.same_buffer(a, b)
                 };
             }
         }
@@ -230,14 +248,21 @@ impl Claim<'_> {
         a.start.max(b.start) < a.end.min(b.end)
     }
 
-    /// Whether the two are the same array, and each element is read before it is written.
-    fn may_share(&self, later: &Self, plan: &Plan) -> bool {
-        let harmless =
-            later.operand.may_overwrite(self.operand) || !(self.written || later.written);
-        let shape = |claim: &Self| {
-            let desc = plan.problem.need(claim.operand);
-            (claim.range.offset, &desc.view, desc.element_size())
+    /// Fails unless the two are the same array, and each element is read before it is written.
+    fn check_shares(&self, later: &Self, plan: &Plan) -> Result<()> {
+        let overlap = Err(Error::Overlap(self.operand, later.operand));
+        let descs = [self, later].map(|claim| plan.problem.needs.get(claim.operand));
+        let ([Some(first), Some(second)], true) = (descs, self.range.offset == later.range.offset)
+        else {
+            return overlap;
         };
-        harmless && shape(self) == shape(later)
+        let is_chunk = |desc| is_bound_as_chunk(&plan.problem, desc, &plan.target);
+        let is_alike = (first.view, first.element_size()) == (second.view, second.element_size());
+        match (self.written, later.written) {
+            (true, _) => first.check_overwrites(second),
+            (_, true) => second.check_overwrites(first),
+            _ if is_alike || (is_chunk(first) && is_chunk(second)) => Ok(()),
+            _ => overlap,
+        }
     }
 }

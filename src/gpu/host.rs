@@ -88,12 +88,9 @@ impl GpuNorm {
         mut slices: Slices<'_, T>,
         wait: Wait,
     ) -> Result<Strategy> {
-        let host = slices.check(layer, tensor, pass)?;
-        let plan = Plan::in_pieces(
-            Problem::new(layer, &tensor.dense(), pass)?,
-            &self.target,
-            PIECE_BYTES,
-        )?;
+        let host = Problem::new(layer, tensor, pass)?;
+        slices.arrays.check(&host)?;
+        let plan = Plan::in_pieces(host.with_dense_tensors(), &self.target, PIECE_BYTES)?;
         self.stream(&plan, &host, &mut slices.arrays, wait).await?;
         Ok(plan.strategy())
     }

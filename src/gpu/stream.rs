@@ -11,10 +11,10 @@ use super::faults::{Mapping, Wait};
 use super::pool::{BUDGET, Purpose, Request};
 use super::reserve::Uniforms;
 use crate::Access;
+use crate::host_arrays::HostArrays;
 use crate::operand::OperandMap;
 use crate::plan::{Array, Plan, Step, VECTOR_BYTES, Window};
 use crate::problem::Problem;
-use crate::slices::HostArrays;
 use crate::{Aliasing, Binding, Error, GpuNorm, Operand, Result};
 
 /// Small enough to overlap transfers with work, and large enough to hide the cost of a submission.
@@ -198,7 +198,7 @@ impl Ring {
 
 impl Transfer {
     /// Pairs of a place in the staging buffer and the bytes of the caller's slice that belong there.
-    /// The GPU's copy is dense, whatever strides the caller's has.
+    /// The GPU's copy of a tensor is dense, whatever strides the caller's has.
     fn contiguous_parts<'a>(
         &'a self,
         host: &'a Problem,
@@ -207,7 +207,11 @@ impl Transfer {
         let need = host.need(*operand);
         let size = need.element_size();
         let first = self.staged.start + elements.start * size - bytes.start;
-        need.view.contiguous_parts(elements.clone()).map(move |(distance, part)| {
+        let gathered = operand
+            .is_tensor()
+            .then(|| need.view.contiguous_parts(&host.geometry, elements.clone()));
+        let as_it_lies = gathered.is_none().then(|| (0, elements.clone()));
+        gathered.into_iter().flatten().chain(as_it_lies).map(move |(distance, part)| {
             let start = first + distance * size;
             (start..start + part.len() * size, part.start * size..part.end * size)
         })

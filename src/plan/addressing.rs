@@ -5,7 +5,7 @@
 //! once, and a division appears only where an axis begins inside a coordinate.
 
 use super::kernel::Spread;
-use crate::tensor::Axis;
+use crate::view::{Axis, joined};
 
 /// Indices into a `Site` in the shaders.
 pub(super) const ROW: u8 = 2;
@@ -72,18 +72,6 @@ impl Frame {
         }
         addressing
     }
-}
-
-/// Drops axes of one element, and joins those that continue each other.
-fn joined(axes: impl IntoIterator<Item = Axis>) -> impl Iterator<Item = Axis> {
-    let mut axes = axes.into_iter().filter(|axis| axis.size > 1).peekable();
-    std::iter::from_fn(move || {
-        let mut axis = axes.next()?;
-        while let Some(next) = axes.next_if(|next| next.stride == axis.stride * axis.size) {
-            axis.size *= next.size;
-        }
-        Some(axis)
-    })
 }
 
 impl Addressing {

@@ -37,11 +37,14 @@ fn join(firsts: &mut [Operand; Operand::COUNT], a: Operand, b: Operand) {
 }
 
 impl Aliasing {
-    /// The output overwrites the input, and the input's gradient overwrites the output's.
+    /// The output overwrites the input, and the sum the addend. The input's gradient overwrites the
+    /// output's, and the addend's the sum's.
     pub fn in_place() -> Self {
         Self::default()
             .same_array(Operand::Input, Operand::Output)
+            .same_array(Operand::Addend, Operand::Sum)
             .same_array(Operand::GradOutput, Operand::GradInput)
+            .same_array(Operand::GradSum, Operand::GradAddend)
     }
 
     /// These two are parts of one buffer.

@@ -57,7 +57,8 @@ named! {
         GradScale "grad_scale", GradBias "grad_bias", Partials "partials",
         PartialScale "partial_scale", PartialBias "partial_bias", RunningMean "running_mean",
         RunningVariance "running_variance", Mailbox "mailbox", Source "source",
-        Destination "destination", Position "position",
+        Destination "destination", Position "position", Addend "addend", Sum "sum", GradSum "grad_sum",
+        GradAddend "grad_addend", BroadcastAddend "broadcast_addend",
     }
 }
 
@@ -74,7 +75,10 @@ named! {
         Backward "backward", Centred "centred", Frozen "frozen", TinyEps "tiny_eps", Folds "folds",
         Narrows "narrows", Repacks "repacks", RegroupsSums "regroups_sums",
         SeveralRuns "several_runs", StoresEdges "stores_edges", ColumnSums "column_sums",
-        EdgesOnly "edges_only", Groups "groups", OwnsWords "owns_words", Accumulates "accumulates", Unbiased "unbiased",
+        EdgesOnly "edges_only", Groups "groups", OwnsWords "owns_words",
+        Accumulates "accumulates", Unbiased "unbiased",
+        L2 "l2", OffsetsScale "offsets_scale", SumsParameters "sums_parameters",
+        SumsGradInput "sums_grad_input",
         Relu "relu", LeakyRelu "leaky_relu", Clamp "clamp", Silu "silu", Gelu "gelu",
         GeluTanh "gelu_tanh",
     }

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use super::Target;
 use super::kernel::Format;
-use crate::operand::OperandMap;
+use crate::geometry::Piece;
 use crate::problem::Problem;
-use crate::{Lengths, Operand, Param};
+use crate::{Layer, Lengths, Operand, OperandDesc};
 
 /// Bytes in the widest load or store.
 pub(crate) const VECTOR_BYTES: usize = 16;
@@ -14,22 +14,34 @@ pub(crate) const VECTOR_BYTES: usize = 16;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Array {
     Operand(Window),
-    /// The parameters that came from the host.
-    Constants,
+    /// The parameters that the layer holds, which are so many bytes.
+    Constants(usize),
     /// Whatever one dispatch leaves for another.
     Scratch,
+}
+
+impl Array {
+    /// How many bytes a dispatch binds, unless it is the scratch, which is still growing.
+    pub fn bytes(&self) -> Option<usize> {
+        match self {
+            Self::Operand(window) => Some(window.bytes.len()),
+            Self::Constants(bytes) => Some(*bytes),
+            Self::Scratch => None,
+        }
+    }
 }
 
 /// The part of an operand that a dispatch binds.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Window {
     pub operand: Operand,
+    /// The addresses that it is for.
     pub elements: Range<usize>,
     /// From an aligned offset to the last element's last byte.
     pub bytes: Range<usize>,
 }
 
-/// Where a small array lies.
+/// Where an array lies.
 #[derive(Clone, Debug)]
 pub(super) struct Location {
     pub array: Array,
@@ -39,30 +51,29 @@ pub(super) struct Location {
 }
 
 impl Location {
-    /// Binds these elements of one of the caller's operands.
-    pub fn of(
-        problem: &Problem,
-        operand: Operand,
-        elements: Range<usize>,
-        target: &Target,
-    ) -> Self {
-        let need = problem.need(operand);
-        let (view, size) = (&need.view, need.element_size());
-        let start = view.address(elements.start) * size / target.alignment() * target.alignment();
-        let bytes = start..(view.address(elements.end - 1) + 1) * size;
+    /// Binds these addresses of one of the caller's operands.
+    pub fn of(desc: &OperandDesc, elements: Range<usize>, target: &Target) -> Self {
+        let size = desc.element_size();
+        let start = (elements.start * size) & !(target.alignment() - 1);
+        let bytes = start..elements.end * size;
         Self {
-            array: Array::Operand(Window { operand, elements, bytes }),
+            array: Array::Operand(Window { operand: desc.operand, elements, bytes }),
             format: if size == 16 {
                 Format::Record
             } else {
-                need.dtype.map_or(Format::WORD, Format::Float)
+                desc.dtype.map_or(Format::WORD, Format::Float)
             },
-            origin: view.offset.wrapping_sub(start / size),
+            origin: (start >> size.ilog2()).wrapping_neg(),
         }
     }
 
-    pub fn whole(problem: &Problem, operand: Operand, target: &Target) -> Self {
-        Self::of(problem, operand, 0..problem.need(operand).view.extent, target)
+    /// Binds what a piece has of an operand.
+    pub fn in_piece(desc: &OperandDesc, piece: &Piece, target: &Target) -> Self {
+        Self::of(desc, desc.view.addresses(piece), target)
+    }
+
+    pub fn whole(desc: &OperandDesc, target: &Target) -> Self {
+        Self::of(desc, 0..desc.view.extent, target)
     }
 
     /// The same array from element `first` on.
@@ -70,6 +81,17 @@ impl Location {
     pub fn skip(&self, first: usize) -> Self {
         Self { origin: self.origin.wrapping_add(first), ..self.clone() }
     }
+}
+
+/// Whether a parameter has gaps, and is bound from the start of its array. Chunks of one array, as in
+/// adaLN, then share a binding where they could not have two that overlap.
+pub(crate) fn is_bound_as_chunk(problem: &Problem, desc: &OperandDesc, target: &Target) -> bool {
+    let has_gaps =
+        || desc.view.extent - desc.view.offset > desc.view.len_in(&problem.geometry.whole());
+    desc.is_placed
+        && !desc.operand.is_tensor()
+        && desc.bytes() <= target.binding_bytes()
+        && has_gaps()
 }
 
 /// Hands out the scratch like a stack, so that later pieces use the same bytes again.
@@ -88,48 +110,47 @@ impl Scratch {
     }
 }
 
-/// The layout of the parameters that came from the host. It depends on the layer alone.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Constants {
-    /// In words.
-    starts: OperandMap<usize>,
-    pub bytes: usize,
-}
+/// The arrays that a layer holds, one after another. They depend on the layer alone.
+#[derive(Clone, Copy)]
+pub(super) struct Constants<'a>(pub &'a Layer);
 
-impl Constants {
-    pub(super) fn new(problem: &Problem) -> Self {
-        let mut constants = Self::default();
-        for (operand, bytes) in Self::arrays(problem) {
-            constants.starts.insert(operand, constants.bytes / 4);
-            constants.bytes += bytes.len().next_multiple_of(VECTOR_BYTES);
-        }
-        constants
-    }
-
-    fn arrays(problem: &Problem) -> impl Iterator<Item = (Operand, &[u8])> {
-        let params = problem.params().filter_map(|(operand, param)| match param {
-            Param::Values(values) => Some((operand, bytemuck::cast_slice(values))),
-            _ => None,
-        });
-        params.chain(match &problem.layer.lengths {
+impl<'a> Constants<'a> {
+    /// Each array, and where it starts.
+    fn arrays(self) -> impl Iterator<Item = (Operand, &'a [u8], usize)> {
+        let params = self.0.params().filter(|(_, param)| !param.is_scalar());
+        let params =
+            params.map(|(operand, param)| (operand, bytemuck::cast_slice(param.on_host())));
+        let lengths = match &self.0.lengths {
             Some(Lengths::Values(lengths)) => {
                 Some((Operand::Lengths, bytemuck::cast_slice(lengths)))
             }
             _ => None,
+        };
+        params.chain(lengths).scan(0, |end, (operand, bytes): (_, &[u8])| {
+            let start = std::mem::replace(end, *end + bytes.len().next_multiple_of(VECTOR_BYTES));
+            Some((operand, bytes, start))
         })
     }
 
-    /// Where each array starts, in words.
-    pub(super) fn starts(&self) -> impl Iterator<Item = (Operand, usize)> {
-        self.starts.iter().map(|(operand, &start)| (operand, start))
+    pub fn bytes(self) -> usize {
+        self.arrays()
+            .last()
+            .map_or(0, |(_, bytes, start)| start + bytes.len().next_multiple_of(VECTOR_BYTES))
     }
 
-    pub(super) fn contents(&self, problem: &Problem) -> Vec<u8> {
-        let mut all = Vec::with_capacity(self.bytes);
-        for (_, bytes) in Self::arrays(problem) {
-            all.extend_from_slice(bytes);
-            all.resize(all.len().next_multiple_of(VECTOR_BYTES), 0);
-        }
+    pub fn locate(self, operand: Operand) -> Option<Location> {
+        let (_, _, start) = self.arrays().find(|array| array.0 == operand)?;
+        Some(Location {
+            array: Array::Constants(self.bytes()),
+            format: Format::WORD,
+            origin: start / 4,
+        })
+    }
+
+    pub fn contents(self) -> Vec<u8> {
+        let mut all = vec![0; self.bytes()];
+        self.arrays()
+            .for_each(|(_, bytes, start)| all[start..][..bytes.len()].copy_from_slice(bytes));
         all
     }
 }

@@ -15,9 +15,9 @@ mod memory;
 mod operands;
 mod program;
 mod schedule;
+mod staging;
 mod step;
 mod target;
-mod tensors;
 #[cfg(test)]
 mod tests;
 mod tiling;
@@ -27,7 +27,7 @@ mod uniform;
 
 pub use aliasing::Aliasing;
 pub use choice::Choice;
-pub(crate) use memory::{Array, VECTOR_BYTES, Window};
+pub(crate) use memory::{Array, VECTOR_BYTES, Window, is_bound_as_chunk};
 pub(crate) use program::overwrites_input;
 pub use program::{Binding, Dispatch, Shader};
 pub(crate) use step::Step;
@@ -38,7 +38,7 @@ pub use tuning::Tuning;
 use std::sync::Arc;
 
 use self::memory::{Constants, Location};
-use self::schedule::{Misfit, Schedule};
+use self::schedule::Schedule;
 use crate::Access;
 use crate::problem::Problem;
 use crate::{Error, Layer, Operand, OperandDesc, Pass, Result, TensorDesc};
@@ -62,7 +62,6 @@ const MAX_PIECES: usize = 1 << 14;
 pub struct Plan {
     pub(crate) problem: Problem,
     pub(crate) target: Arc<Target>,
-    constants: Constants,
     pub(crate) steps: Vec<Step>,
     /// What runs instead if the output overwrites the input, which a cooperating workgroup may read
     /// at any time.
@@ -99,16 +98,19 @@ impl Plan {
     ) -> Result<Self> {
         let mut plan = Self {
             target: target.clone(),
-            constants: Constants::new(&problem),
             problem,
             steps: Vec::new(),
             in_place: None,
             scratch_bytes: 0,
             cluster_len: 1,
         };
-        plan.check_small_arrays()?;
+        if Constants(&plan.problem.layer).bytes() > target.binding_bytes() {
+            return Err(Error::TooLarge(
+                "the values that the layer holds do not fit one binding; declare them as `Param::Buffer`, which can be larger",
+            ));
+        }
         if plan.problem.geometry.size.len() == 0 {
-            plan.steps = plan.zero_results();
+            plan.steps = plan.zero_results()?;
         } else {
             (plan.steps, plan.scratch_bytes, plan.cluster_len) = plan.search(piece_bytes)?;
         }
@@ -121,84 +123,58 @@ impl Plan {
         Ok(plan)
     }
 
-    /// Arrays that are not cut into pieces must fit one binding.
-    fn check_small_arrays(&self) -> Result<()> {
-        let is_empty = self.problem.geometry.size.len() == 0;
-        let is_cut = |operand: Operand| {
-            let by_set = [
-                Operand::Statistics,
-                Operand::GradientSums,
-                Operand::RunningMean,
-                Operand::RunningVar,
-            ];
-            operand.is_tensor() || (by_set.contains(&operand) && !is_empty)
-        };
-        let whole = self.problem.needs.iter().filter(|&(operand, _)| !is_cut(operand));
-        let mut sizes = whole.map(|(_, need)| need.view.extent.saturating_mul(need.element_size()));
-        let most = self.target.binding_bytes();
-        if self.constants.bytes > most || sizes.any(|bytes| bytes > most) {
-            return Err(Error::TooLarge("the parameters do not fit one binding"));
-        }
-        Ok(())
-    }
-
     /// An empty tensor has empty statistics and zero gradients.
-    fn zero_results(&self) -> Vec<Step> {
+    fn zero_results(&self) -> Result<Vec<Step>> {
         let Self { problem, target, .. } = self;
+        if problem.needs.values().any(|desc| desc.bytes() > target.binding_bytes()) {
+            return Err(Error::TooLarge(
+                "the statistics and parameters of an empty tensor must each fit one binding",
+            ));
+        }
         let results = problem
             .needs
-            .iter()
-            .filter(|(_, need)| need.access == Access::Write && need.view.extent > 0);
-        let zero = |(operand, need): (Operand, &OperandDesc)| {
-            operands::copy(
-                None,
-                Location::whole(problem, operand, target),
-                need.view.extent,
-                target,
-            )
-        };
+            .values()
+            .filter(|desc| desc.access == Access::Write && desc.view.extent > 0);
+        let zeros = results.map(|desc| {
+            operands::copy(None, Location::whole(desc, target), desc.view.extent, target)
+        });
         // An empty shard still follows the statistics of its batch.
         let sets = 0..problem.geometry.sets();
         let statistics = (problem.pass == Pass::NormalizeWithRunning && !sets.is_empty())
-            .then(|| Location::whole(problem, Operand::Statistics, target));
+            .then(|| Location::whole(problem.need(Operand::Statistics), target));
         let update = statistics
             .and_then(|statistics| operands::update_running(problem, target, &sets, &statistics));
-        results.map(zero).chain(update).collect()
+        Ok(zeros.chain(update).map(|builder| builder.finish(target)).collect())
     }
 
     /// Halves the pieces until their windows and their scratch fit.
     fn search(&self, piece_bytes: usize) -> Result<(Vec<Step>, usize, usize)> {
-        let Self { problem, target, constants, .. } = self;
-        let (size, whole) = (problem.dtype.size(), problem.geometry.size.len());
+        let Self { problem, target, .. } = self;
+        let size = problem.tensors().map(OperandDesc::element_size).max().unwrap_or(4);
+        let whole = problem.geometry.size.len();
         // The window of a later piece starts at an aligned offset before it.
         let slack = if whole * size <= target.binding_bytes() {
             0
         } else {
             target.alignment() + VECTOR_BYTES
         };
-        let mut limit = whole.min((target.binding_bytes() - slack).min(piece_bytes) / size);
-        let mut is_staged = false;
+        let mut limit =
+            whole.min((target.binding_bytes() - slack).min(piece_bytes) >> size.ilog2());
         while limit > 0 {
             let cut = problem.geometry.cut(limit);
             if cut.pieces() > MAX_PIECES {
                 break;
             }
-            match Schedule::run((problem, target, constants), &cut, is_staged, piece_bytes) {
-                Ok((steps, scratch_bytes)) => {
-                    let reads_twice = (problem.computes_moments() || problem.computes_sums())
-                        && !matches!(problem.pass, Pass::Statistics | Pass::GradientSums(_));
-                    return Ok((
-                        steps,
-                        scratch_bytes,
-                        if reads_twice { cut.cluster_len() } else { 1 },
-                    ));
-                }
-                Err(Misfit::Bindings) if !is_staged => is_staged = true,
-                Err(_) => limit /= 2,
+            if let Ok((steps, scratch_bytes)) = Schedule::run(problem, target, &cut, piece_bytes) {
+                let reads_twice = (problem.computes_moments() || problem.computes_sums())
+                    && !matches!(problem.pass, Pass::Statistics | Pass::GradientSums(_));
+                return Ok((steps, scratch_bytes, if reads_twice { cut.cluster_len() } else { 1 }));
             }
+            limit /= 2;
         }
         Err(Error::TooLarge(
-            "the tensor does not fit 16384 bindings, or its statistics do not fit one",
+            "no cut of the tensor into 16384 pieces lets each fit a binding, with its statistics and sums; \
+             run it in parts, or request a larger `max_storage_buffer_binding_size`",
         ))
     }
 
@@ -219,13 +195,15 @@ impl Plan {
         self.target.choice()
     }
 
-    /// How many dispatches [`Bound::record`](crate::Bound::record) records.
+    /// How many dispatches [`Bound::record`](crate::Bound::record) records. Bound in place, those of
+    /// [`in_place`](Self::in_place) run.
     pub fn dispatches(&self) -> usize {
         self.steps.len()
     }
 
-    /// How many bytes of the tensors all dispatches read and write, without parameters and statistics.
-    /// A copy moves two tensors' worth.
+    /// How many bytes of the tensors all dispatches read and write. A copy moves two tensors' worth.
+    /// Parameters, statistics and partial sums are not tensors; [`program`](Self::program) has their
+    /// bindings.
     pub fn bytes_moved(&self) -> u64 {
         self.steps.iter().map(|step| step.bytes_moved as u64).sum()
     }
@@ -237,7 +215,7 @@ impl Plan {
 
     /// The contents of [`Operand::Constants`]: the parameters that the layer holds.
     pub fn constants(&self) -> Vec<u8> {
-        self.constants.contents(&self.problem)
+        Constants(&self.problem.layer).contents()
     }
 
     /// How many bytes to allocate for an operand, strides included, or `None` if the pass does not
@@ -266,7 +244,7 @@ impl Plan {
     /// The least size of an operand that the pass uses, in whole words.
     pub(crate) fn bytes_of(&self, operand: Operand) -> usize {
         match operand {
-            Operand::Constants => self.constants.bytes,
+            Operand::Constants => Constants(&self.problem.layer).bytes(),
             Operand::Scratch => self.scratch_bytes,
             _ => self.problem.need(operand).bytes().next_multiple_of(4),
         }

@@ -2,26 +2,19 @@
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use super::Target;
 use super::addressing::Frame;
-use super::kernel::{Flag, Format, Role, Stage};
-use super::memory::{Array, Constants, Location, Scratch};
-use super::step::{Builder, Step};
-use super::tiling::Tiling;
+use super::kernel::{Flag, Role, Stage};
+use super::memory::{Constants, Location, is_bound_as_chunk};
+use super::step::Builder;
+use super::tiling::{Tiler, Tiling};
 use super::uniform::Numbers;
-use crate::Access;
-use crate::geometry::Piece;
-use crate::operand::OperandMap;
+use crate::layer::Measure;
 use crate::problem::Problem;
-use crate::tensor::Axis;
-use crate::{Activation, Operand, Param};
-
-/// Where the layer's parameters lie.
-pub(super) struct Operands<'a> {
-    problem: &'a Problem,
-    target: &'a Target,
-    parameters: OperandMap<Location>,
-}
+use crate::view::{Axis, View};
+use crate::{Access, Activation, Operand, OperandDesc, Param};
 
 /// Copies `len` elements, or without a source writes zeros.
 pub(super) fn copy(
@@ -29,7 +22,7 @@ pub(super) fn copy(
     destination: Location,
     len: usize,
     target: &Target,
-) -> Step {
+) -> Builder {
     let mut builder = Builder::new(Stage::Copy, Tiling::flat(Frame::flat(len), 1, target));
     let axes = [Axis { size: len, stride: 1 }];
     match source {
@@ -37,7 +30,7 @@ pub(super) fn copy(
         None => builder.number(Role::Source, 0.0),
     }
     builder.array(Role::Destination, destination, axes, true);
-    builder.finish(target)
+    builder
 }
 
 /// Updates the running statistics of these sets, if the pass does that.
@@ -46,7 +39,7 @@ pub(super) fn update_running(
     target: &Target,
     sets: &Range<usize>,
     statistics: &Location,
-) -> Option<Step> {
+) -> Option<Builder> {
     let running = problem.running()?;
     let mut builder =
         Builder::new(Stage::UpdateRunning, Tiling::flat(Frame::flat(sets.len()), 1, target));
@@ -59,135 +52,142 @@ pub(super) fn update_running(
     {
         builder.array(
             role,
-            Location::of(problem, operand, sets.clone(), target).skip(sets.start),
+            Location::of(problem.need(operand), sets.clone(), target).skip(sets.start),
             axes,
             true,
         );
     }
-    Some(builder.finish(target))
+    Some(builder)
 }
 
-impl<'a> Operands<'a> {
-    /// Binds each parameter where it is.
-    pub fn new(problem: &'a Problem, target: &'a Target, constants: &Constants) -> Self {
-        let mut parameters = OperandMap::default();
-        for (operand, origin) in constants.starts() {
-            parameters.insert(
-                operand,
-                Location { array: Array::Constants, format: Format::WORD, origin },
-            );
-        }
-        for operand in Operand::PARAMETERS.into_iter().filter(|&operand| problem.uses(operand)) {
-            parameters.insert(operand, Location::whole(problem, operand, target));
-        }
-        Self { problem, target, parameters }
-    }
+/// How much of the formula a kernel evaluates.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Evaluates {
+    /// The terms of the sums for sets and parameters.
+    Terms,
+    /// The gradient of the input, to sum it.
+    GradInput,
+    Results,
+}
 
-    /// Moves the parameters into the scratch, so that one binding serves for them all.
-    pub fn stage(&mut self, constants: &Constants, scratch: &mut Scratch) -> Vec<Step> {
-        let mut copies = Vec::new();
-        let mut copy_in = |array: Array, bytes: usize| {
-            let (source, words) =
-                (Location { array, format: Format::WORD, origin: 0 }, bytes.div_ceil(4));
-            let destination = scratch.push(Format::WORD, words);
-            copies.push(copy(Some(source), destination.clone(), words, self.target));
-            destination.origin * 4
-        };
-        let constants_at =
-            (constants.bytes > 0).then(|| copy_in(Array::Constants, constants.bytes));
-        for operand in Operand::PARAMETERS {
-            let Some(location) = self.parameters.get_mut(operand) else { continue };
-            let start = match std::mem::replace(&mut location.array, Array::Scratch) {
-                Array::Operand(window) => {
-                    copy_in(Array::Operand(window.clone()), window.bytes.len())
-                }
-                _ => constants_at.unwrap_or(0),
-            };
-            location.origin += start / location.format.size();
-        }
-        copies
-    }
+/// Whether a reduction reads the residual, which it needs only for an activation's slope.
+pub(super) fn reduces_residual(problem: &Problem) -> bool {
+    problem.is_backward()
+        && problem.layer.residual
+        && problem.layer.activation != Activation::Identity
+}
 
-    /// Starts a dispatch over a piece, with these tensors and the parameters that its pass needs.
-    pub fn begin(
-        &self,
-        stage: Stage,
-        tiling: Tiling,
-        piece: &Piece,
-        tensors: &[(Role, Operand)],
-    ) -> Builder {
-        let Problem { layer, .. } = self.problem;
-        let mut builder = Builder::new(stage, tiling);
-        for &(role, operand) in tensors {
-            self.add_tensor(&mut builder, piece, role, operand);
+/// The tensors that a kernel reads and writes.
+pub(super) fn tensors(
+    problem: &Problem,
+    evaluates: Evaluates,
+) -> impl Iterator<Item = &OperandDesc> + Clone {
+    problem.tensors().filter(move |desc| match desc.operand {
+        Operand::Input | Operand::Addend | Operand::GradOutput => true,
+        Operand::Residual if problem.is_backward() => reduces_residual(problem),
+        Operand::GradSum => evaluates != Evaluates::Terms,
+        _ => evaluates == Evaluates::Results,
+    })
+}
+
+fn role_of(operand: Operand) -> Role {
+    match operand {
+        Operand::Input => Role::Input,
+        Operand::Residual => Role::Residual,
+        Operand::Output => Role::Output,
+        Operand::GradOutput => Role::GradOutput,
+        Operand::GradInput => Role::GradInput,
+        Operand::GradResidual => Role::GradResidual,
+        Operand::Addend => Role::Addend,
+        Operand::Sum => Role::Sum,
+        Operand::GradSum => Role::GradSum,
+        Operand::GradAddend => Role::GradAddend,
+        Operand::Scale => Role::Scale,
+        Operand::Bias => Role::Bias,
+        Operand::Mean => Role::Mean,
+        Operand::Var => Role::Variance,
+        Operand::BroadcastAddend => Role::BroadcastAddend,
+        Operand::Lengths => Role::Lengths,
+        _ => unreachable!("the schedule places {operand} itself"),
+    }
+}
+
+impl Tiler<'_> {
+    /// Starts a dispatch over the piece, with the tensors and parameters that it needs.
+    pub fn begin(&self, stage: Stage, tiling: Tiling, evaluates: Evaluates) -> Builder {
+        let Self { problem, target, piece } = self;
+        let (layer, mut builder) = (&problem.layer, Builder::new(stage, tiling));
+        for desc in tensors(problem, evaluates) {
+            let location = Location::in_piece(desc, piece, target).skip(desc.view.offset);
+            let axes = (!desc.view.is_dense(piece.whole)).then(|| desc.view.axes(piece.whole));
+            builder.tensor(role_of(desc.operand), location, axes, desc.access == Access::Write);
         }
-        builder.flag(Flag::Backward, self.problem.is_backward());
-        builder.flag(Flag::Centred, self.problem.centred());
-        builder.flag(Flag::TinyEps, self.problem.has_tiny_eps());
+        builder.flag(Flag::Backward, problem.is_backward());
+        builder.flag(Flag::Centred, problem.centred());
+        builder.flag(Flag::TinyEps, problem.has_tiny_eps());
         // Moments ignore the rest of the layer, so leaving it out lets layers share pipelines.
-        if self.problem.is_backward() || stage != Stage::ComputeMeanVar {
+        if problem.is_backward() || evaluates == Evaluates::Results {
             self.add_formula(&mut builder);
         }
-        if let (Some(padding), Some(lengths)) =
-            (self.problem.padding, self.parameters.get(Operand::Lengths))
-        {
-            let size = self.problem.geometry.size;
-            let by_sample = [
-                Axis { size: size.sample_len(), stride: 0 },
-                Axis { size: size.samples, stride: 1 },
-            ];
-            builder.array(Role::Lengths, lengths.clone(), by_sample, false);
-            builder.position([
-                Axis { size: padding.step, stride: 0 },
-                Axis { size: padding.steps, stride: 1 },
-            ]);
+        if let Some(param) = &layer.broadcast_addend {
+            self.add_param(&mut builder, Operand::BroadcastAddend, param);
+        }
+        if let Some(padding) = &problem.padding {
+            self.add_small_array(&mut builder, Operand::Lengths);
+            builder.position(padding.position.offset, padding.position.axes(piece.whole));
         }
         let activation = match layer.activation {
             Activation::LeakyRelu(slope) => [slope, 0.0],
             Activation::Clamp(low, high) => [low, high],
             _ => [0.0; 2],
         };
-        builder.numbers = Numbers { eps: layer.eps, activation, momentum: 0.0 };
+        builder.numbers =
+            Numbers { eps: layer.eps, activation, momentum: 0.0, scale_offset: layer.scale_offset };
         builder
     }
 
-    pub fn add_tensor(&self, builder: &mut Builder, piece: &Piece, role: Role, operand: Operand) {
-        let need = self.problem.need(operand);
-        let location = Location::of(self.problem, operand, piece.elements(), self.target);
-        // With too few bindings, a result holds the incoming gradient until it is overwritten.
-        let written = need.access == Access::Write && role != Role::GradOutput;
-        builder.tensor(role, location, &need.view, written);
-    }
-
     fn add_formula(&self, builder: &mut Builder) {
-        let (problem, size) = (self.problem, self.problem.geometry.size);
+        let (problem, layer) = (self.problem, &self.problem.layer);
         builder.flag(Flag::Frozen, problem.frozen());
-        let activation = Flag::of(problem.layer.activation);
+        builder.flag(Flag::L2, problem.measure() == Measure::Length);
+        builder.flag(Flag::OffsetsScale, layer.scale_offset != 0.0);
+        let activation = Flag::of(layer.activation);
         activation.into_iter().for_each(|flag| builder.flag(flag, true));
-        for (operand, param) in problem.params() {
-            let role = match operand {
-                Operand::Scale => Role::Scale,
-                Operand::Bias => Role::Bias,
-                Operand::Mean => Role::Mean,
-                _ => Role::Variance,
-            };
-            // The gradients depend on the bias only through an activation.
-            let is_idle = role == Role::Bias && problem.is_backward() && activation.is_none();
-            match (self.parameters.get(operand).filter(|_| !is_idle), param) {
-                (Some(location), _) => {
-                    let axes = size.axes([problem.sample_stride(param), 0, size.group, 1, 0]);
-                    builder.array(role, location.clone(), axes, false);
+        for (operand, param) in layer.params() {
+            match operand {
+                // The gradients depend on the bias only through an activation.
+                Operand::Bias if problem.is_backward() && activation.is_none() => {
+                    builder.number(Role::Bias, 0.0)
                 }
-                (None, Param::Scalar(value)) => builder.number(role, *value),
-                (None, _) => builder.number(role, 0.0),
+                Operand::BroadcastAddend => {}
+                _ => self.add_param(builder, operand, param),
             }
         }
     }
 
-    /// Adds an array with a record for each set, to be read.
-    pub fn add_records(&self, builder: &mut Builder, role: Role, records: Location) {
-        let geometry = self.problem.geometry;
-        let (per_sample, per_row) = geometry.set_strides();
-        builder.array(role, records, geometry.size.axes([per_sample, per_row, 1, 0, 0]), false);
+    fn add_param(&self, builder: &mut Builder, operand: Operand, param: &Param) {
+        match param {
+            Param::Scalar(value) => builder.number(role_of(operand), *value),
+            _ => self.add_small_array(builder, operand),
+        }
+    }
+
+    fn add_small_array(&self, builder: &mut Builder, operand: Operand) {
+        let Self { problem, target, piece } = self;
+        let location = match problem.needs.get(operand) {
+            Some(desc) if is_bound_as_chunk(problem, desc, target) => {
+                Some(Location::whole(desc, target))
+            }
+            Some(desc) => Some(Location::in_piece(desc, piece, target)),
+            None => Constants(&problem.layer).locate(operand),
+        };
+        let (location, view) = location.zip(problem.view(operand)).expect("it is given or held");
+        self.add_array(builder, role_of(operand), &location, view);
+    }
+
+    /// Adds an array that is read.
+    pub fn add_array(&self, builder: &mut Builder, role: Role, location: &Location, view: &View) {
+        let axes: SmallVec<[_; 4]> = view.axes(self.piece.whole).collect();
+        builder.array(role, location.skip(view.offset), axes, false);
     }
 }

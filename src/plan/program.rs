@@ -106,21 +106,22 @@ impl Plan {
     pub(crate) fn dispatch<'a>(&self, step: &'a Step, aliasing: &Aliasing) -> Dispatch<'a> {
         let range = |array: &Array| match array {
             Array::Operand(window) => (window.operand, window.bytes.start, window.bytes.len()),
-            Array::Constants => (Operand::Constants, 0, self.constants.bytes),
+            Array::Constants(bytes) => (Operand::Constants, 0, *bytes),
             Array::Scratch => (Operand::Scratch, 0, self.scratch_bytes),
         };
         let ranges: SmallVec<[_; 12]> =
             step.operands().map(|(used, array)| (used, range(array))).collect();
         let mut bindings = Vec::with_capacity(ranges.len());
-        let mut declare = |role: Role, (operand, offset, bytes): (Operand, usize, usize)| {
+        let mut declare = |role: Role, (operand, offset, mut bytes): (Operand, usize, usize)| {
             let (mut owner, mut widest, mut narrowest_store) = (None, 0, usize::MAX);
-            let (mut is_atomic, mut writable) = (false, false);
+            let (mut is_atomic, mut writable, mut fits) = (false, false, true);
             for &(used, (other, other_offset, other_bytes)) in &ranges {
                 writable |=
                     used.written && aliasing.buffer_of(other) == aliasing.buffer_of(operand);
-                if aliasing.array_of(other) == aliasing.array_of(operand)
-                    && (other_offset, other_bytes) == (offset, bytes)
+                if aliasing.array_of(other) == aliasing.array_of(operand) && other_offset == offset
                 {
+                    bytes = bytes.max(other_bytes);
+                    fits &= aliasing.is_padded(other);
                     owner = owner.or(Some(used.role));
                     widest = widest.max(used.width);
                     narrowest_store =
@@ -128,8 +129,7 @@ impl Plan {
                     is_atomic |= used.atomic;
                 }
             }
-            let fits = aliasing.is_padded(operand)
-                || offset + bytes.next_multiple_of(widest) <= self.bytes_of(operand);
+            fits |= bytes.is_multiple_of(widest);
             let cell = match widest {
                 _ if is_atomic => Cell::Atomic,
                 // A narrower store would be a part of a cell, which not all devices write alone.
@@ -157,7 +157,12 @@ impl Plan {
     }
 }
 
-/// Whether [`Plan::in_place`] must run instead of the plan.
+/// Whether a result overwrites what the statistics are taken from.
 pub(crate) fn overwrites_input(aliasing: &Aliasing) -> bool {
-    aliasing.array_of(Operand::Output) == aliasing.array_of(Operand::Input)
+    let is_read = |result| {
+        [Operand::Input, Operand::Addend]
+            .iter()
+            .any(|&read| aliasing.array_of(read) == aliasing.array_of(result))
+    };
+    is_read(Operand::Output) || is_read(Operand::Sum)
 }

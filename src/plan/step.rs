@@ -9,7 +9,7 @@ use super::tiling::Tiling;
 use super::uniform::{self, Bases, Numbers};
 use super::{Strategy, Target};
 use crate::DType;
-use crate::tensor::{Axis, View};
+use crate::view::Axis;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Step {
@@ -33,14 +33,6 @@ impl Step {
     pub fn operands(&self) -> impl Iterator<Item = (&OperandUse, &Array)> {
         let both = self.kernel.operands.iter().zip(&self.arrays);
         both.filter_map(|(access, array)| Some((access, array.as_ref()?)))
-    }
-
-    /// Storage bindings, if each of the caller's operands has a buffer of its own.
-    pub fn binding_count(&self) -> usize {
-        let is_first = |index: usize| !self.arrays[..index].contains(&self.arrays[index]);
-        (0..self.arrays.len())
-            .filter(|&index| self.arrays[index].is_some() && is_first(index))
-            .count()
     }
 }
 
@@ -75,15 +67,43 @@ impl Builder {
         self.flags = self.flags.with(flag, is_set);
     }
 
+    pub fn arrays(&self) -> impl Iterator<Item = &Array> {
+        self.arrays.iter().flatten()
+    }
+
+    /// Storage bindings, if each of the caller's operands has a buffer of its own.
+    pub fn binding_count(&self) -> usize {
+        let is_first = |index: usize| !self.arrays[..index].contains(&self.arrays[index]);
+        (0..self.arrays.len())
+            .filter(|&index| self.arrays[index].is_some() && is_first(index))
+            .count()
+    }
+
+    /// Has the kernel find an array at byte `start` of the scratch, and says whether it writes it.
+    pub fn move_to_scratch(&mut self, array: &Array, start: usize) -> bool {
+        let mut is_written = false;
+        for (used, own) in self
+            .operands
+            .iter_mut()
+            .zip(&mut self.arrays)
+            .filter(|own| own.1.as_ref() == Some(array))
+        {
+            let unit = if used.spread == Spread::Dense { used.width } else { used.format.size() };
+            let base = &mut self.bases[used.role as usize];
+            (*base, *own) = (base.wrapping_add((start / unit) as u32), Some(Array::Scratch));
+            used.starts_at_zero = false;
+            is_written |= used.written;
+        }
+        is_written
+    }
+
     /// Whether the scale and the bias can be folded into the statistics once, for all of an
-    /// invocation's vectors. Only 16-bit results have the slow path that this may need.
+    /// invocation's vectors. Only a 16-bit output has the slow path that this may need.
     fn folds(&self) -> bool {
-        use Role::{Bias, Mean, Scale, Statistics, Variance};
-        let mut varying = self.operands.iter().filter(|access| access.varies);
-        self.flags.has(Flag::Narrows)
-            && !self.flags.has(Flag::Backward)
-            && !varying
-                .any(|access| matches!(access.role, Scale | Bias | Mean | Variance | Statistics))
+        use Role::{Bias, Mean, Output, Scale, Statistics, Variance};
+        let mut varying = self.operands.iter().filter(|used| used.varies);
+        self.operands.iter().any(|used| used.role == Output && used.format.size() < 4)
+            && !varying.any(|used| matches!(used.role, Scale | Bias | Mean | Variance | Statistics))
     }
 
     /// One number for all elements.
@@ -92,11 +112,17 @@ impl Builder {
         self.add(role, None, Spread::Scalar, addressing, 1, false);
     }
 
-    /// A tensor that is read or written a whole vector at a time.
-    pub fn tensor(&mut self, role: Role, location: Location, view: &View, written: bool) {
+    /// A tensor that is read or written a whole vector at a time. A dense one has no `axes`.
+    pub fn tensor(
+        &mut self,
+        role: Role,
+        location: Location,
+        axes: Option<impl IntoIterator<Item = Axis>>,
+        written: bool,
+    ) {
         let Tiling { frame, shape, sizes, .. } = self.tiling;
-        let (spread, addressing) = if view.has_gaps() {
-            (Spread::Gather, self.addressing(&location, view.axes.iter().copied()))
+        let (spread, addressing) = if let Some(axes) = axes {
+            (Spread::Gather, self.addressing(&location, axes))
         } else {
             let base = location.origin.wrapping_add(frame.first).wrapping_sub(sizes.lead);
             (Spread::Dense, Addressing { base: base / shape.lanes, terms: Vec::new() })
@@ -131,9 +157,10 @@ impl Builder {
     }
 
     /// Each element's place along the axis that has a stride, which needs no array.
-    pub fn position(&mut self, axes: impl IntoIterator<Item = Axis>) {
+    pub fn position(&mut self, first: usize, axes: impl IntoIterator<Item = Axis>) {
         let Tiling { frame, shape, .. } = self.tiling;
-        let addressing = frame.addressing(axes);
+        let mut addressing = frame.addressing(axes);
+        addressing.base += first;
         let is_splat = addressing.spread(shape.lanes, shape.ragged) == Spread::Splat;
         let spread = if is_splat { Spread::Splat } else { Spread::Gather };
         self.add(Role::Position, None, spread, addressing, 1, false);

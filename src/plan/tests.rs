@@ -10,7 +10,7 @@ use proptest::test_runner::{Config, RngSeed};
 use super::addressing::Frame;
 use super::kernel::{Flag, Role, Stage};
 use super::*;
-use crate::tensor::Axis;
+use crate::view::Axis;
 use crate::{Buffers, DType, GpuNorm, Gradients, Layout, Param, Strategy};
 
 /// Lavapipe and llvmpipe silently stop an invocation after 65535 loop iterations. The cap cannot be
@@ -146,15 +146,14 @@ fn sizes_past_the_limits_are_refused() {
         Plan::new(&layer, &TensorDesc::nchw(DType::F32, shape), Pass::Forward, &Target::default())
     };
     assert!(matches!(plan(Layer::instance(), [1 << 20; 3]), Err(Error::TooLarge(_))));
-    assert!(matches!(
-        plan(Layer::layer(-1).scale(Param::Buffer(DType::F32)), [1, 1, 1 << 26]),
-        Err(Error::TooLarge(_))
-    ));
+    // A parameter past one binding is bound in parts, as the tensor is.
+    assert!(plan(Layer::layer(-1).scale(Param::Buffer(DType::F32)), [1, 1, 1 << 26]).is_ok());
 }
 
 #[test]
 fn every_field_of_the_uniform_block_is_where_the_shader_reads_it() {
-    let numbers = uniform::Numbers { eps: 0.5, activation: [2.0, 3.0], momentum: 4.0 };
+    let numbers =
+        uniform::Numbers { eps: 0.5, activation: [2.0, 3.0], momentum: 4.0, scale_offset: 5.0 };
     let sizes = uniform::Sizes {
         workgroups: 70_000,
         lead: 3,
@@ -181,6 +180,7 @@ fn every_field_of_the_uniform_block_is_where_the_shader_reads_it() {
         ("activation_low", 2.0),
         ("activation_high", 3.0),
         ("momentum", 4.0),
+        ("scale_offset", 5.0),
         ("one", 1.0),
         ("zero", 0.0),
     ];

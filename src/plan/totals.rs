@@ -1,73 +1,172 @@
 //! Brings the partial sums of every piece together: moments, gradient sums and parameter gradients.
 
-use super::kernel::{Flag, Role, Stage};
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use super::kernel::{Flag, Format, Role, Stage};
 use super::memory::{Array, Location, Scratch};
-use super::step::{Builder, Step};
+use super::step::Builder;
 use super::tiling::{self, Partials};
 use super::{Target, limits};
-use crate::geometry::{Cut, Spanned};
-use crate::tensor::Axis;
+use crate::geometry::{Cut, Part, Spanned};
+use crate::problem::Problem;
+use crate::view::{Axis, View, joined};
+use crate::{Access, OperandDesc};
 
-/// An array of results, each summed over the pieces that differ only along some axes.
-pub(super) struct Totals {
-    pub role: Role,
-    pub home: Location,
-    len: usize,
-    spanned: Spanned,
-    /// Copies of the array in the scratch, each for its share of the pieces, and their number.
+/// A dense array of results, each summed over the elements that differ only along some dims.
+pub(super) struct Totals<'a> {
+    role: Role,
+    pub spanned: Spanned,
+    view: &'a View,
+    /// The results that are being made.
+    results: Range<usize>,
+    home: Home<'a>,
+    /// The results are added to what their array holds.
+    accumulates: bool,
+    /// Copies of the results in the scratch, each for its share of the pieces, and their number.
     stripes: Option<(Location, usize)>,
+    cut: &'a Cut<'a>,
+    target: &'a Target,
 }
 
-/// The results that one piece adds to: `rows` of `per_row`, from result `first` on.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) struct Share {
-    pub first: usize,
-    pub rows: usize,
-    pub per_row: usize,
-    pub row_stride: usize,
+enum Home<'a> {
+    Bound(Location),
+    /// Each dispatch binds the part that it writes.
+    Given(&'a OperandDesc),
 }
 
-impl Share {
-    fn line(per_row: usize) -> Self {
-        Self { first: 0, rows: 1, per_row, row_stride: 0 }
-    }
+/// The results that one piece adds to, in the order of its partials: `rows` of `per_row`.
+#[derive(Clone, PartialEq)]
+struct Share {
+    rows: usize,
+    per_row: usize,
+    /// Where they lie, from the innermost axis.
+    axes: SmallVec<[Axis; 2]>,
 }
 
-impl Totals {
-    /// `is_alone` says that a single piece makes the whole array.
-    pub fn new(
+impl<'a> Totals<'a> {
+    /// The records of a cluster's sets.
+    pub fn of_sets(
         role: Role,
-        home: Location,
-        len: usize,
-        (cut, spanned, is_alone): (&Cut, Spanned, bool),
+        records: &Location,
+        (problem, sets): (&'a Problem, &Range<usize>),
+        cut: &'a Cut<'a>,
         scratch: &mut Scratch,
-        target: &Target,
+        target: &'a Target,
     ) -> Self {
-        let room = target.binding_bytes() / 16 / (len * home.format.size());
-        let count = cut.count_along(spanned).div_ceil(limits::ACCUMULATED_PIECES).min(room).max(1);
+        let (spanned, view, home) =
+            (problem.geometry.spanned(), &problem.sets, Home::Bound(records.clone()));
+        let totals = Self {
+            role,
+            spanned,
+            view,
+            results: sets.clone(),
+            home,
+            accumulates: false,
+            stripes: None,
+            cut,
+            target,
+        };
         // A call on slices would fetch the caller's array after every piece.
-        let stays_home = is_alone || (count == 1 && home.array == Array::Scratch);
-        let stripes = (!stays_home).then(|| (scratch.push(home.format, count * len), count));
-        Self { role, home, len, spanned, stripes }
+        let stays_home = cut.cluster_len() == 1
+            || (records.array == Array::Scratch && totals.stripe_count(Format::Record) == 1);
+        if stays_home { totals } else { totals.striped(Format::Record, scratch) }
     }
 
-    /// How the partials of piece `index` reach this array.
-    pub fn merge_of(&self, cut: &Cut, index: usize, partials: Partials, share: Share) -> Merge {
-        let (start, count) =
-            self.stripes.as_ref().map_or((&self.home, 1), |(start, count)| (start, *count));
-        let turn = cut.index_along(self.spanned, index);
-        let results = start.skip(turn % count * self.len + share.first);
+    /// The gradient of a parameter.
+    pub fn of_gradient(
+        desc: &'a OperandDesc,
+        role: Role,
+        cut: &'a Cut<'a>,
+        scratch: &mut Scratch,
+        target: &'a Target,
+    ) -> Self {
+        let (view, home, accumulates) =
+            (&desc.view, Home::Given(desc), desc.access == Access::Update);
+        let spanned = view.strides.map(|stride| stride == 0);
+        let totals = Self {
+            role,
+            spanned,
+            view,
+            results: 0..view.extent,
+            home,
+            accumulates,
+            stripes: None,
+            cut,
+            target,
+        };
+        // Then each piece has a window of the array to itself.
+        let first = cut.piece(0);
+        let stays_home =
+            cut.count_along(spanned) == 1 && view.addresses(&first).len() == view.len_in(&first);
+        if stays_home { totals } else { totals.striped(Format::WORD, scratch) }
+    }
+
+    fn stripe_count(&self, format: Format) -> usize {
+        let room = self.target.binding_bytes() / 16 / (self.results.len() * format.size());
+        self.cut.count_along(self.spanned).div_ceil(limits::ACCUMULATED_PIECES).min(room).max(1)
+    }
+
+    fn striped(self, format: Format, scratch: &mut Scratch) -> Self {
+        let count = self.stripe_count(format);
+        Self { stripes: Some((scratch.push(format, count * self.results.len()), count)), ..self }
+    }
+
+    fn home(&self, results: Range<usize>) -> Location {
+        match &self.home {
+            Home::Bound(location) => location.skip(results.start),
+            Home::Given(desc) => {
+                Location::of(desc, results.clone(), self.target).skip(results.start)
+            }
+        }
+    }
+
+    /// How the partials of piece `index` reach this array. They have a row for each of the results along
+    /// `samples` and `outer`, unless the number of `rows` is given.
+    pub fn merge_of(&self, index: usize, partials: Partials, rows: Option<usize>) -> Merge {
+        let (piece, turn) = (self.cut.piece(index), self.cut.index_along(self.spanned, index));
+        let kept = (0..piece.whole.rank).rev().filter(|&dim| !self.spanned[dim]);
+        let outer = kept
+            .clone()
+            .filter(|&dim| matches!(piece.whole.parts[dim], Part::Samples | Part::Outer));
+        let rows = rows.unwrap_or_else(|| outer.map(|dim| piece.dims[dim]).product());
+        let axes =
+            joined(kept.map(|dim| Axis { size: piece.dims[dim], stride: self.view.strides[dim] }))
+                .collect();
+        let share = Share { rows, per_row: self.view.len_in(&piece) / rows, axes };
+
+        let own = self.view.addresses(&piece);
+        let (results, accumulates) = match &self.stripes {
+            Some((first, count)) => (
+                first.skip(turn % count * self.results.len() + own.start - self.results.start),
+                turn >= *count,
+            ),
+            None => (self.home(own), self.accumulates || turn > 0),
+        };
         let arrays = vec![MergedArray { role: self.role, partials: results.clone(), results }];
-        Merge { arrays, partials, share, accumulates: turn >= count }
+        Merge { arrays, partials, share, accumulates }
     }
 
     /// What is left to do after the last piece.
     pub fn last_merge(&self) -> Option<Merge> {
-        let (stripes, lines) = self.stripes.clone()?;
-        let arrays =
-            vec![MergedArray { role: self.role, partials: stripes, results: self.home.clone() }];
-        let partials = Partials { lines, width: self.len };
-        Some(Merge { arrays, partials, share: Share::line(self.len), accumulates: false })
+        let ((stripes, lines), width) = (self.stripes.clone()?, self.results.len());
+        let arrays = vec![MergedArray {
+            role: self.role,
+            partials: stripes,
+            results: self.home(self.results.clone()),
+        }];
+        let share = Share {
+            rows: 1,
+            per_row: width,
+            axes: [Axis { size: width, stride: 1 }].into_iter().collect(),
+        };
+        Some(Merge {
+            arrays,
+            partials: Partials { lines, width },
+            share,
+            accumulates: self.accumulates,
+        })
     }
 }
 
@@ -88,28 +187,28 @@ pub(super) struct Merge {
 impl Merge {
     /// Whether the partials, written `elements` at a time, could be the results themselves.
     pub fn is_idle(&self, elements: usize) -> bool {
-        let Share { rows, per_row, row_stride, .. } = self.share;
         !self.accumulates
-            && self.partials.len() == rows * per_row
-            && (rows == 1 || row_stride == per_row)
+            && self.partials.len() == self.share.rows * self.share.per_row
+            && matches!(self.share.axes[..], [] | [Axis { stride: 1, .. }])
             && self.arrays.iter().all(|array| array.results.origin.is_multiple_of(elements))
     }
 
     /// Makes one of the merges for the scale and the bias, if they have the same shape.
     pub fn pair_up(merges: &mut Vec<Self>) {
         merges.dedup_by(|second, first| {
-            let is_pair = first.arrays[0].role == Role::GradScale
-                && (first.share, first.accumulates) == (second.share, second.accumulates)
+            let is_pair = first.arrays.len() == 1
+                && first.arrays[0].role == Role::GradScale
+                && (&first.share, first.accumulates) == (&second.share, second.accumulates)
                 && first.partials.len() == second.partials.len();
             first.arrays.extend(second.arrays.drain(..if is_pair { 1 } else { 0 }));
             is_pair
         });
     }
 
-    pub fn steps(mut self, scratch: &mut Scratch, target: &Target) -> Vec<Step> {
-        let mut steps = Vec::new();
+    pub fn builders(mut self, scratch: &mut Scratch, target: &Target) -> Vec<Builder> {
+        let mut builders = Vec::new();
         loop {
-            let Share { rows, per_row, row_stride, .. } = self.share;
+            let Share { rows, per_row, .. } = self.share;
             let Partials { lines, width } = self.partials;
             let (parts, side_by_side, results) = (lines / rows, width / per_row, rows * per_row);
             let tiling = tiling::merge(results, parts * side_by_side, side_by_side < 8, target);
@@ -122,11 +221,9 @@ impl Merge {
                 axis(per_row, side_by_side),
                 axis(rows, parts * width),
             ];
-            let to = if chunks == 1 {
-                [axis(parts * side_by_side, 0), axis(per_row, 1), axis(rows, row_stride)]
-            } else {
-                [axis(parts * side_by_side, 0), axis(results, chunks), axis(chunks, 1)]
-            };
+            let in_chunks = [axis(results, chunks), axis(chunks, 1)];
+            let each = if chunks == 1 { &self.share.axes[..] } else { &in_chunks };
+            let to = [axis(parts * side_by_side, 0)].into_iter().chain(each.iter().copied());
             let mut builder = Builder::new(Stage::Merge, tiling);
             builder.flag(Flag::Accumulates, self.accumulates && chunks == 1);
             for array in &mut self.arrays {
@@ -142,11 +239,11 @@ impl Merge {
                 } else {
                     scratch.push(array.results.format, results * chunks)
                 };
-                builder.array(destination, array.partials.clone(), to, true);
+                builder.array(destination, array.partials.clone(), to.clone(), true);
             }
-            steps.push(builder.finish(target));
+            builders.push(builder);
             if chunks == 1 {
-                return steps;
+                return builders;
             }
             self.partials = Partials { lines: rows, width: per_row * chunks };
         }

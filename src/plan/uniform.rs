@@ -9,6 +9,7 @@ pub(super) struct Numbers {
     pub eps: f32,
     pub activation: [f32; 2],
     pub momentum: f32,
+    pub scale_offset: f32,
 }
 
 /// The sizes that a kernel learns when it runs.
@@ -26,12 +27,12 @@ pub(super) struct Sizes {
     pub patience: usize,
 }
 
-pub(super) type Bases = [u32; Role::ALL.len()];
+pub(super) type Bases = [u32; Role::ALL.len().next_multiple_of(4)];
 
 /// The most workgroups along one dimension of a grid.
 pub(super) const GRID_SIDE: usize = 1 << 15;
 
-/// What a device must allow. It has room for 120 terms, more than all operands have axes.
+/// What a device must allow. It has room for 120 terms.
 pub(super) const MOST_BYTES: usize = 4096;
 
 pub(super) fn grid(workgroups: usize) -> [u32; 3] {
@@ -47,7 +48,7 @@ pub(super) fn encode(
     bases: &Bases,
     terms: &[Term],
 ) -> Vec<u32> {
-    let Numbers { eps, activation: [low, high], momentum } = numbers;
+    let Numbers { eps, activation: [low, high], momentum, scale_offset } = numbers;
     let Sizes {
         workgroups,
         lead,
@@ -64,8 +65,9 @@ pub(super) fn encode(
     words.extend([eps, low, high, momentum, 1.0, 0.0].map(f32::to_bits));
     words.extend([workgroups as u32, grid(workgroups)[0]]);
     let counts =
-        [rows, length, lead, group, teams, chunks, rounds, interleave, tile, columns, patience, 0];
+        [rows, length, lead, group, teams, chunks, rounds, interleave, tile, columns, patience];
     words.extend(counts.map(|count| count as u32));
+    words.push(scale_offset.to_bits());
     words.extend(bases);
     for &Term { start, divisor, first, size, stride, .. } in terms {
         words.extend([start, divisor, first, size, stride, 0, 0, 0].map(|field| field as u32));

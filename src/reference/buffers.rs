@@ -70,6 +70,7 @@ pub async fn on_buffers(
     let operands = || plans.iter().flat_map(Plan::operands);
     let home = |operand| match operand {
         Operand::Input if case.in_place => Operand::Output,
+        Operand::Addend if case.in_place && case.result_len(Operand::Sum) > 0 => Operand::Sum,
         Operand::GradInput if how.gradient_in_place => Operand::GradOutput,
         _ => operand,
     };

@@ -1,5 +1,7 @@
 //! A layer with its tensor and options, and seeded random data for it.
 
+use std::ops::Range;
+
 use super::Reference;
 use crate::{
     Activation, Aliasing, DType, Gradients, Layer, Layout, Lengths, Operand, Param, Pass, Running,
@@ -14,22 +16,27 @@ pub enum Kind {
     Group(usize),
     Layer(isize),
     Rms(isize),
+    L2(isize),
 }
 
 impl Kind {
     pub fn has_mean(self) -> bool {
-        !matches!(self, Self::Rms(_))
+        !matches!(self, Self::Rms(_) | Self::L2(_))
     }
 
-    /// Only `Batch` uses `mean` and `var`.
-    pub fn layer(self, mean: Param, var: Param) -> Layer {
-        match self {
-            Self::Instance => Layer::instance(),
-            Self::Batch => Layer::batch(mean, var),
-            Self::BatchTraining => Layer::batch_training(),
-            Self::Group(groups) => Layer::group(groups),
-            Self::Layer(axis) => Layer::layer(axis),
-            Self::Rms(axis) => Layer::rms(axis),
+    /// Any `axes` stand in for the kind's own axis. Only `Batch` uses `mean` and `var`.
+    pub fn layer(self, axes: &[isize], mean: Param, var: Param) -> Layer {
+        match (self, axes) {
+            (Self::Instance, _) => Layer::instance(),
+            (Self::Batch, _) => Layer::batch(mean, var),
+            (Self::BatchTraining, _) => Layer::batch_training(),
+            (Self::Group(groups), _) => Layer::group(groups),
+            (Self::Layer(axis), []) => Layer::layer(axis),
+            (Self::Rms(axis), []) => Layer::rms(axis),
+            (Self::L2(axis), []) => Layer::l2(axis),
+            (Self::Layer(_), _) => Layer::layer_over(axes),
+            (Self::Rms(_), _) => Layer::rms_over(axes),
+            (Self::L2(_), _) => Layer::l2_over(axes),
         }
     }
 }
@@ -39,39 +46,47 @@ impl Kind {
 pub struct Shapes {
     pub rank: usize,
     pub samples: usize,
-    /// Of a scale or a bias.
+    /// The axis of the channels, or the normalized axes.
+    pub axes: Range<usize>,
+    /// The sizes of those, which is the shape of a plain scale or bias.
     pub channels: Vec<usize>,
     pub statistics: Vec<usize>,
-    /// Whether the channels are the normalized axes of layer or RMS norm.
-    pub trailing: bool,
+    /// Whether the layer normalizes `axes`, and so has no channels.
+    pub are_normalized: bool,
 }
 
 impl Shapes {
-    pub fn new(kind: Kind, layout: Layout, shape: &[usize]) -> Self {
-        let rank = shape.len();
-        if let Kind::Layer(axis) | Kind::Rms(axis) = kind {
-            let (leading, normalized) = shape.split_at(axis.rem_euclid(rank as isize) as usize);
-            let samples = leading.first().copied().unwrap_or(1);
-            return Self {
-                rank,
-                samples,
-                channels: normalized.into(),
-                statistics: leading.into(),
-                trailing: true,
-            };
-        }
-        let (samples, channels) =
-            (shape[0], shape[if layout == Layout::Nchw { 1 } else { rank - 1 }]);
-        let statistics = match kind {
-            Kind::Instance => vec![samples, channels],
-            Kind::Group(groups) => vec![samples, groups],
-            _ => vec![channels],
+    pub fn new(kind: Kind, axes: &[isize], layout: Layout, shape: &[usize]) -> Self {
+        let (rank, resolve) =
+            (shape.len(), |axis: isize| axis.rem_euclid(shape.len() as isize) as usize);
+        let normalized = match (kind, axes.iter().map(|&axis| resolve(axis)).min()) {
+            (_, Some(first)) => Some(first..first + axes.len()),
+            (Kind::Layer(axis) | Kind::Rms(axis) | Kind::L2(axis), _) => Some(resolve(axis)..rank),
+            _ => None,
         };
-        Self { rank, samples, channels: vec![channels], statistics, trailing: false }
+        let are_normalized = normalized.is_some();
+        let axes = normalized.unwrap_or(if layout == Layout::Nchw { 1..2 } else { rank - 1..rank });
+        let (samples, channels) =
+            (if axes.start > 0 { shape[0] } else { 1 }, shape[axes.clone()].to_vec());
+        let statistics = match kind {
+            Kind::Instance => vec![samples, channels[0]],
+            Kind::Group(groups) => vec![samples, groups],
+            Kind::Batch | Kind::BatchTraining => channels.clone(),
+            _ => [&shape[..axes.start], &shape[axes.end..]].concat(),
+        };
+        Self { rank, samples, axes, channels, statistics, are_normalized }
     }
 
     pub fn sets(&self) -> usize {
         self.statistics.iter().product()
+    }
+
+    /// The shape, in the tensor's rank, of a parameter with values for this many samples.
+    pub fn broadcast(&self, samples: usize) -> Vec<usize> {
+        let mut shape = vec![1; self.rank];
+        shape[0] = samples;
+        shape[self.axes.clone()].copy_from_slice(&self.channels);
+        shape
     }
 }
 
@@ -80,29 +95,34 @@ pub enum Affine {
     Scalar(f32),
     PerChannel,
     PerSample,
+    /// It varies along the tensor's axes whose bits are set, from the lowest for axis 0.
+    Along(u32),
 }
 
-impl Affine {
-    fn len(self, shapes: &Shapes) -> usize {
-        let channels: usize = shapes.channels.iter().product();
-        match self {
-            Self::Scalar(_) => 1,
-            Self::PerChannel => channels,
-            Self::PerSample => shapes.samples * channels,
-        }
-    }
+/// What is added before the statistics.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Addend {
+    None,
+    Whole { dtype: DType, writes_sum: bool },
+    Broadcast(Affine),
 }
 
 #[derive(Clone, Debug)]
 pub struct Case {
     pub kind: Kind,
+    /// If there are any, they stand in for the kind's own axis.
+    pub axes: Vec<isize>,
     pub dtype: DType,
+    /// Unless it is the input's.
+    pub output_dtype: Option<DType>,
     pub layout: Layout,
     /// In memory order.
     pub shape: Vec<usize>,
     pub eps: f32,
     pub scale: Affine,
+    pub scale_offset: f32,
     pub bias: Affine,
+    pub addend: Addend,
     pub activation: Activation,
     pub residual: bool,
     pub lengths: bool,
@@ -112,17 +132,25 @@ pub struct Case {
     pub saves_statistics: bool,
     /// The gradients of a backward pass, if one follows.
     pub backward: Option<Gradients>,
+    /// The parameters' gradients are added to [`EARLIER_GRADIENT`].
+    pub accumulates: bool,
     /// Added to the input, whose spread is about 1.
     pub mean: f32,
     pub seed: u64,
 }
+
+/// What the parameters' gradients hold before a case accumulates into them.
+pub const EARLIER_GRADIENT: f32 = 3.0;
 
 /// A case's arrays. Those that it does not use are empty. Tensors hold values of its type exactly.
 #[derive(Clone, Debug, Default)]
 pub struct Data {
     pub input: Vec<f32>,
     pub residual: Vec<f32>,
+    pub addend: Vec<f32>,
     pub grad_output: Vec<f32>,
+    pub grad_sum: Vec<f32>,
+    pub broadcast_addend: Vec<f32>,
     pub scale: Vec<f32>,
     pub bias: Vec<f32>,
     pub mean: Vec<f32>,
@@ -142,13 +170,14 @@ impl Case {
             dtype,
             layout,
             shape,
-            eps: 1e-5,
+            axes: Vec::new(),
+            output_dtype: None,
+            scale_offset: 0.0,
+            addend: Addend::None,
+            accumulates: false,
+            eps: if matches!(kind, Kind::L2(_)) { 1e-12 } else { 1e-5 },
             scale: Affine::PerChannel,
-            bias: if matches!(kind, Kind::Rms(_)) {
-                Affine::Scalar(0.0)
-            } else {
-                Affine::PerChannel
-            },
+            bias: if !kind.has_mean() { Affine::Scalar(0.0) } else { Affine::PerChannel },
             activation: Activation::Identity,
             residual: false,
             lengths: false,
@@ -174,7 +203,50 @@ impl Case {
     }
 
     pub fn tensor(&self) -> TensorDesc {
-        TensorDesc::new(self.dtype, self.layout, &self.shape)
+        let mut tensor = TensorDesc::new(self.dtype, self.layout, &self.shape);
+        if let Addend::Whole { dtype, .. } = self.addend {
+            tensor = tensor.addend_dtype(dtype);
+        }
+        self.output_dtype.into_iter().fold(tensor, TensorDesc::output_dtype)
+    }
+
+    /// A parameter's shape, in the tensor's rank.
+    pub fn shape_of(&self, affine: Affine) -> Vec<usize> {
+        let shapes = self.shapes();
+        let along = |axes: u32| {
+            self.shape
+                .iter()
+                .enumerate()
+                .map(move |(axis, &size)| if axes >> axis & 1 == 1 { size } else { 1 })
+        };
+        match affine {
+            Affine::Scalar(_) => along(0).collect(),
+            Affine::PerChannel => shapes.broadcast(1),
+            Affine::PerSample => shapes.broadcast(shapes.samples),
+            Affine::Along(axes) => along(axes).collect(),
+        }
+    }
+
+    fn len_of(&self, affine: Affine) -> usize {
+        self.shape_of(affine).iter().product()
+    }
+
+    pub fn broadcast_addend(&self) -> Option<Affine> {
+        if let Addend::Broadcast(affine) = self.addend { Some(affine) } else { None }
+    }
+
+    fn has_whole_addend(&self) -> bool {
+        matches!(self.addend, Addend::Whole { .. })
+    }
+
+    fn writes_sum(&self) -> bool {
+        matches!(self.addend, Addend::Whole { writes_sum: true, .. })
+    }
+
+    /// An addend gets a gradient whenever the input does.
+    fn has_addend_gradient(&self) -> bool {
+        self.backward.is_some_and(|wanted| wanted.input)
+            && !matches!(self.addend, Addend::None | Addend::Broadcast(Affine::Scalar(_)))
     }
 
     /// The forward pass, and the backward pass if there is one.
@@ -193,7 +265,7 @@ impl Case {
     }
 
     pub fn dtype_of(&self, operand: Operand) -> DType {
-        if operand.is_tensor() { self.dtype } else { DType::F32 }
+        if operand.is_tensor() { self.tensor().dtype_of(operand) } else { DType::F32 }
     }
 
     /// How many values the case's passes write to an operand.
@@ -203,8 +275,16 @@ impl Case {
             Operand::Output => (true, self.elements()),
             Operand::GradInput => (wanted.input, self.elements()),
             Operand::GradResidual => (wanted.residual, self.elements()),
-            Operand::GradScale => (wanted.scale, self.scale.len(&shapes)),
-            Operand::GradBias => (wanted.bias, self.bias.len(&shapes)),
+            Operand::GradScale => (wanted.scale, self.len_of(self.scale)),
+            Operand::GradBias => (wanted.bias, self.len_of(self.bias)),
+            Operand::Sum => (self.writes_sum(), self.elements()),
+            Operand::GradAddend => {
+                (self.has_addend_gradient() && self.has_whole_addend(), self.elements())
+            }
+            Operand::GradBroadcastAddend => (
+                self.has_addend_gradient(),
+                self.broadcast_addend().map_or(0, |own| self.len_of(own)),
+            ),
             Operand::RunningMean | Operand::RunningVar => (self.running.is_some(), shapes.sets()),
             Operand::Statistics => {
                 (self.saves_statistics && self.kind != Kind::Batch, shapes.sets())
@@ -215,7 +295,7 @@ impl Case {
     }
 
     pub fn shapes(&self) -> Shapes {
-        Shapes::new(self.kind, self.layout, &self.shape)
+        Shapes::new(self.kind, &self.axes, self.layout, &self.shape)
     }
 
     pub fn elements(&self) -> usize {
@@ -239,27 +319,42 @@ impl Case {
         };
         let mut affine = |affine, low, high| match affine {
             Affine::Scalar(value) => vec![value],
-            _ => uniform(Affine::len(affine, &self.shapes()), low, high),
+            _ => uniform(self.len_of(affine), low, high),
         };
         let (scale, bias) = (affine(self.scale, -2.0, 2.0), affine(self.bias, -1.0, 1.0));
+        let broadcast_addend =
+            self.broadcast_addend().map_or(Vec::new(), |own| affine(own, -2.0, 2.0));
         let given = if self.kind == Kind::Batch || self.running.is_some() { channels } else { 0 };
         let (mean, var) =
             (uniform(given, self.mean - 1.0, self.mean + 1.0), uniform(given, 0.1, 4.0));
-        let mut tensor = |used: bool, mean: f32, drift: f32| {
+        let mut tensor = |operand, used: bool, mean: f32, drift: f32| {
             let mut values = uniform(if used { len } else { 0 }, mean - 2.0, mean + 2.0);
             // The drift makes a dropped or doubled chunk show in the statistics.
             values
                 .iter_mut()
                 .enumerate()
                 .for_each(|(index, value)| *value += drift * index as f32 / len as f32);
-            self.dtype.widen(&self.dtype.narrow(&values))
+            let dtype = self.dtype_of(operand);
+            dtype.widen(&dtype.narrow(&values))
         };
-        let (input, residual, grad_output) = (
-            tensor(true, self.mean, 8.0),
-            tensor(self.residual, 0.0, 0.0),
-            tensor(self.backward.is_some(), 0.0, 1.0),
-        );
-        let mut data = Data { input, residual, grad_output, scale, bias, mean, var, lengths };
+        let mut data = Data {
+            input: tensor(Operand::Input, true, self.mean, 8.0),
+            residual: tensor(Operand::Residual, self.residual, 0.0, 0.0),
+            grad_output: tensor(Operand::GradOutput, self.backward.is_some(), 0.0, 1.0),
+            addend: tensor(Operand::Addend, self.has_whole_addend(), 1.0, -2.0),
+            grad_sum: tensor(
+                Operand::GradSum,
+                self.writes_sum() && self.backward.is_some(),
+                0.0,
+                1.0,
+            ),
+            broadcast_addend,
+            scale,
+            bias,
+            mean,
+            var,
+            lengths,
+        };
         if self.backward.is_some() {
             // At a kink, the least rounding error flips the slope.
             for index in Reference::near_kinks(self, &data) {
@@ -271,37 +366,51 @@ impl Case {
 
     /// The layer, with the data's parameters.
     pub fn layer(&self, data: &Data) -> Layer {
-        let param = |affine, values: &Vec<f32>| {
-            if let Affine::Scalar(value) = affine { Param::Scalar(value) } else { values.into() }
+        let arrays = data.floats();
+        let values = |operand| {
+            arrays
+                .iter()
+                .find(|array| array.0 == operand)
+                .map_or(Param::Scalar(0.0), |array| array.1.into())
         };
-        let (scale, bias) = (param(self.scale, &data.scale), param(self.bias, &data.bias));
-        self.layer_with(
-            [scale, bias, (&data.mean).into(), (&data.var).into()],
-            (&data.lengths).into(),
-        )
+        self.layer_with(values, (&data.lengths).into())
     }
 
     /// The layer, with its parameters in `f32` buffers.
     pub fn layer_on_buffers(&self) -> Layer {
-        let param = |affine| match affine {
-            Affine::Scalar(value) => Param::Scalar(value),
-            Affine::PerChannel => Param::Buffer(DType::F32),
-            Affine::PerSample => Param::BufferPerSample(DType::F32),
-        };
-        self.layer_with(
-            [self.scale, self.bias, Affine::PerChannel, Affine::PerChannel].map(param),
-            Lengths::Buffer,
-        )
+        self.layer_with(|_| Param::Buffer(DType::F32), Lengths::Buffer)
     }
 
-    fn layer_with(&self, [scale, bias, mean, var]: [Param; 4], lengths: Lengths) -> Layer {
+    fn layer_with(&self, array: impl Fn(Operand) -> Param, lengths: Lengths) -> Layer {
+        let param = |operand, affine| match (affine, array(operand)) {
+            (Affine::Scalar(value), _) => Param::Scalar(value),
+            (Affine::PerChannel, flat) => flat,
+            (Affine::PerSample, Param::Buffer(dtype)) => Param::BufferPerSample(dtype),
+            (Affine::PerSample, flat) if !self.shapes().are_normalized => flat,
+            (_, values) => values.shape(self.shape_of(affine)),
+        };
         let mut layer = self
             .kind
-            .layer(mean, var)
-            .scale(scale)
-            .bias(bias)
+            .layer(&self.axes, array(Operand::Mean), array(Operand::Var))
+            .scale(param(Operand::Scale, self.scale))
+            .scale_offset(self.scale_offset)
+            .bias(param(Operand::Bias, self.bias))
             .eps(self.eps)
             .activation(self.activation);
+        layer = match self.addend {
+            Addend::None => layer,
+            Addend::Whole { writes_sum: false, .. } => layer.addend(),
+            Addend::Whole { writes_sum: true, .. } => layer.addend().sum(),
+            Addend::Broadcast(affine) => {
+                layer.broadcast_addend(param(Operand::BroadcastAddend, affine))
+            }
+        };
+        if self.has_addend_gradient() {
+            layer = layer.addend_gradients();
+        }
+        if self.accumulates {
+            layer = layer.accumulate_gradients();
+        }
         if self.residual {
             layer = layer.residual();
         }

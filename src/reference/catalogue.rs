@@ -43,6 +43,9 @@ fn layers() -> Vec<Layer> {
         affine(Layer::group(2), DType::F16).lengths(crate::Lengths::Buffer),
         affine(Layer::layer(-1), DType::F16).residual(),
         affine(Layer::rms(-1), DType::F32).bias(Param::BufferPerSample(DType::F32)),
+        affine(Layer::rms(-1), DType::F16).scale_offset(1.0).addend().sum().addend_gradients(),
+        affine(Layer::l2_over([1]), DType::F32).accumulate_gradients(),
+        affine(Layer::group(2), DType::F32).broadcast_addend(array(DType::F16)).addend_gradients(),
     ];
     let activations = [Relu, LeakyRelu(0.1), Clamp(0.0, 6.0), Silu, Gelu, GeluTanh];
     layers

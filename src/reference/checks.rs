@@ -1,7 +1,8 @@
 //! The runs that `gpunorm check` and the browser test make.
 
 use super::{
-    Affine, Arrangement, BackEnd, Case, Gaps, Kind, Outcome, Placements, Reference, on_buffers,
+    Addend, Affine, Arrangement, BackEnd, Case, Gaps, Kind, Outcome, Placements, Reference,
+    on_buffers,
 };
 use crate::{Activation, DType, GpuNorm, Layout, Strategy};
 
@@ -41,7 +42,25 @@ pub fn sampler(types: usize) -> Vec<Case> {
             }
         }
     }
+    cases.extend(blocks());
     cases
+}
+
+/// The options that real models' blocks add.
+fn blocks() -> [Case; 3] {
+    let planar = |kind, dtype, shape: &[usize]| Case::new(kind, dtype, Layout::Nchw, shape);
+    let stream = Addend::Whole { dtype: DType::F32, writes_sum: true };
+    let embedding = Addend::Broadcast(Affine::PerSample);
+    [
+        Case { addend: stream, scale_offset: 1.0, ..planar(Kind::Rms(-1), DType::BF16, &[6, 256]) },
+        Case { axes: vec![1], accumulates: true, ..planar(Kind::L2(1), DType::F32, &[2, 24, 20]) },
+        Case {
+            addend: embedding,
+            output_dtype: Some(DType::F16),
+            ..planar(Kind::Group(2), DType::F32, &[2, 4, 64])
+        },
+    ]
+    .map(Case::with_backward)
 }
 
 /// One case, and how to run it.

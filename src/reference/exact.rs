@@ -3,7 +3,7 @@
 
 use rayon::prelude::*;
 
-use super::{Case, Data, Kind, Outcome};
+use super::{Affine, Case, Data, EARLIER_GRADIENT, Kind, Outcome};
 use crate::{Activation, DType, Layout, Moments, Operand};
 
 /// The error allowed, relative to a value's magnitude, before it is rounded to its type.
@@ -38,7 +38,9 @@ pub struct Reference<'a> {
     /// Elements in a sample, channels, and elements between two channels.
     sizes: [usize; 3],
     sets: Vec<Set>,
-    grad_affine: [Vec<Expected>; 2],
+    /// The shapes of the scale, the bias and the broadcast addend, and their gradients.
+    shapes: [Vec<usize>; 3],
+    grad_parameters: [Vec<Expected>; 3],
 }
 
 impl<'a> Reference<'a> {
@@ -54,19 +56,18 @@ impl<'a> Reference<'a> {
         let shapes = case.shapes();
         let (sample_len, channels) =
             (case.elements() / shapes.samples.max(1), shapes.channels.iter().product::<usize>());
-        let step = if shapes.trailing || case.layout == Layout::Nhwc {
-            1
-        } else {
-            sample_len / channels.max(1)
-        };
+        let sizes = [sample_len, channels, case.shape[shapes.axes.end..].iter().product()];
         let mut sets = vec![Set::default(); shapes.sets()];
-        let grad_affine = [&data.scale, &data.bias].map(|values| vec![(0.0, 0.0); values.len()]);
-        let mut reference =
-            Self { case, data, sizes: [sample_len, channels, step], sets: Vec::new(), grad_affine };
+        let earlier = if case.accumulates { EARLIER_GRADIENT.into() } else { 0.0 };
+        let grad_parameters = [&data.scale, &data.bias, &data.broadcast_addend]
+            .map(|values| vec![(earlier, earlier); values.len()]);
+        let shapes =
+            [case.scale, case.bias, case.broadcast_addend().unwrap_or(Affine::Scalar(0.0))]
+                .map(|affine| case.shape_of(affine));
+        let mut reference = Self { case, data, sizes, sets: Vec::new(), shapes, grad_parameters };
         let values = || {
-            (0..case.elements()).filter_map(|index| {
-                Some((reference.locate(index)?.0, f64::from(data.input[index])))
-            })
+            (0..case.elements())
+                .filter_map(|index| Some((reference.set_of(index)?, reference.sum(index))))
         };
         if case.kind == Kind::Batch {
             for (set, (&mean, &var)) in sets.iter_mut().zip(data.mean.iter().zip(&data.var)) {
@@ -75,7 +76,7 @@ impl<'a> Reference<'a> {
         } else {
             for (set, x) in values() {
                 sets[set].count += 1.0;
-                sets[set].mean += if matches!(case.kind, Kind::Rms(_)) { 0.0 } else { x };
+                sets[set].mean += if case.kind.has_mean() { x } else { 0.0 };
             }
             sets.iter_mut().for_each(|set| set.mean /= set.count.max(1.0));
             values().for_each(|(set, x)| {
@@ -86,8 +87,25 @@ impl<'a> Reference<'a> {
         reference
     }
 
-    /// An element's set, sample and channel, unless it is padding.
-    fn locate(&self, index: usize) -> Option<(usize, usize, usize)> {
+    /// An element's index into the scale, the bias or the broadcast addend.
+    fn address(&self, which: usize, mut index: usize) -> usize {
+        let (mut address, mut stride) = (0, 1);
+        for (&size, &own) in self.case.shape.iter().zip(&self.shapes[which]).rev() {
+            address += if own > 1 { index % size * stride } else { 0 };
+            (index, stride) = (index / size, stride * own);
+        }
+        address
+    }
+
+    /// The formula rounds this one addition to `f32`.
+    fn sum(&self, index: usize) -> f64 {
+        let Data { input, addend, broadcast_addend, .. } = self.data;
+        let addend = addend.get(index).or_else(|| broadcast_addend.get(self.address(2, index)));
+        (input[index] + addend.unwrap_or(&0.0)).into()
+    }
+
+    /// An element's set, unless it is padding.
+    fn set_of(&self, index: usize) -> Option<usize> {
         let [sample_len, channels, step] = self.sizes;
         let (sample, channel) = (index / sample_len, index / step % channels);
         if self.case.lengths {
@@ -101,29 +119,32 @@ impl<'a> Reference<'a> {
                 return None;
             }
         }
-        let set = match self.case.kind {
+        Some(match self.case.kind {
             Kind::Instance => sample * channels + channel,
             Kind::Batch | Kind::BatchTraining => channel,
             Kind::Group(groups) => sample * groups + channel / (channels / groups),
-            Kind::Layer(_) | Kind::Rms(_) => index / channels,
-        };
-        Some((set, sample, channel))
+            Kind::Layer(_) | Kind::Rms(_) | Kind::L2(_) => {
+                index / step / channels * step + index % step
+            }
+        })
     }
 
     fn element(&self, index: usize) -> Option<Element> {
-        let (data, (set, sample, channel)) = (self.data, self.locate(index)?);
-        let affine = [&data.scale, &data.bias]
-            .map(|values| (sample * self.sizes[1] + channel) % values.len());
-        let (scale, bias) = (f64::from(data.scale[affine[0]]), f64::from(data.bias[affine[1]]));
+        let (data, set) = (self.data, self.set_of(index)?);
+        let affine = [0, 1].map(|which| self.address(which, index));
+        let (scale, bias) = (
+            f64::from(data.scale[affine[0]] + self.case.scale_offset),
+            f64::from(data.bias[affine[1]]),
+        );
         let residual = data.residual.get(index).copied().map_or(0.0, f64::from);
-        let Set { mean, var, .. } = self.sets[set];
-        let rstd = if var.is_infinite() {
-            f64::NAN
-        } else {
-            (var + f64::from(self.case.eps)).sqrt().recip()
+        let (Set { mean, var, count, .. }, eps) = (self.sets[set], f64::from(self.case.eps));
+        let (rstd, unit) = match self.case.kind {
+            _ if !var.is_finite() => (f64::NAN, 1.0),
+            Kind::L2(_) => ((var * count).sqrt().max(eps).recip(), count.sqrt().recip()),
+            _ => ((var + eps).sqrt().recip(), 1.0),
         };
-        let normalized = (f64::from(data.input[index]) - mean) * rstd;
-        let magnitude = scale.abs() * (1.0 + normalized.abs()) + bias.abs() + residual.abs();
+        let normalized = (self.sum(index) - mean) * rstd;
+        let magnitude = scale.abs() * (unit + normalized.abs()) + bias.abs() + residual.abs();
         Some(Element {
             set,
             affine,
@@ -178,24 +199,37 @@ impl<'a> Reference<'a> {
                 *mean += term / set.count.max(1.0);
             }
             for (which, term) in [dz * element.normalized, dz].into_iter().enumerate() {
-                let (sum, magnitude) = &mut self.grad_affine[which][element.affine[which]];
+                let (sum, magnitude) = &mut self.grad_parameters[which][element.affine[which]];
                 *sum += term;
                 *magnitude += term.abs() + incoming.abs();
             }
+        }
+        for index in
+            (0..self.case.elements()).take_while(|_| !self.data.broadcast_addend.is_empty())
+        {
+            let ((term, size), address) = (self.grad_input(index), self.address(2, index));
+            let (sum, magnitude) = &mut self.grad_parameters[2][address];
+            (*sum, *magnitude) = (*sum + term, *magnitude + size);
         }
     }
 
     fn grad_input(&self, index: usize) -> Expected {
         let Some(element) = self.element(index) else { return (0.0, 0.0) };
         let (dz, incoming) = self.gradient(index, &element);
-        let [mean, projection, squares] = self.sets[element.set].gradient;
+        let Set { gradient: [mean, projection, squares], count, var, .. } = self.sets[element.set];
         let (correction, size) = match self.case.kind {
             Kind::Batch => (0.0, 0.0),
+            Kind::L2(_) if (var * count).sqrt() < self.case.eps.into() => (0.0, 0.0),
+            Kind::L2(_) => (element.normalized * projection * count, squares.sqrt()),
             Kind::Rms(_) => (element.normalized * projection, squares.sqrt()),
             _ => (mean + element.normalized * projection, squares.sqrt()),
         };
         let magnitude = (incoming * element.scale).abs() + size * (1.0 + element.normalized.abs());
-        ((dz * element.scale - correction) * element.rstd, magnitude * element.rstd)
+        let at_sum = self.data.grad_sum.get(index).copied().map_or(0.0, f64::from);
+        (
+            (dz * element.scale - correction) * element.rstd + at_sum,
+            magnitude * element.rstd + at_sum.abs(),
+        )
     }
 
     fn grad_residual(&self, index: usize) -> Expected {
@@ -260,10 +294,12 @@ impl<'a> Reference<'a> {
         match result {
             Operand::RunningMean => self.running(index)[0],
             Operand::RunningVar => self.running(index)[1],
-            Operand::GradInput => self.grad_input(index),
+            Operand::Sum => (self.set_of(index).map_or(0.0, |_| self.sum(index)), 0.0),
+            Operand::GradBroadcastAddend => self.grad_parameters[2][index],
+            Operand::GradInput | Operand::GradAddend => self.grad_input(index),
             Operand::GradResidual => self.grad_residual(index),
-            Operand::GradScale => self.grad_affine[0][index],
-            Operand::GradBias => self.grad_affine[1][index],
+            Operand::GradScale => self.grad_parameters[0][index],
+            Operand::GradBias => self.grad_parameters[1][index],
             _ => self.output(index),
         }
     }

@@ -28,7 +28,7 @@ mod workloads;
 
 pub use arrays::{Arrays, BackEnd};
 pub use buffers::{Arrangement, on_buffers, read_buffer};
-pub use case::{Affine, Case, Data, Kind, Shapes};
+pub use case::{Addend, Affine, Case, Data, EARLIER_GRADIENT, Kind, Shapes};
 pub use catalogue::shader_catalogue;
 pub use checks::{Check, checks, sampler};
 pub use exact::Reference;

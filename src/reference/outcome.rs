@@ -1,6 +1,6 @@
 //! A case's results, and how to get them on host slices.
 
-use super::{Arrays, BackEnd, Case, Data};
+use super::{Arrays, BackEnd, Case, Data, EARLIER_GRADIENT};
 use crate::{Moments, Operand, Result, TensorDesc};
 
 /// What a back end computed. What it did not is empty.
@@ -14,6 +14,9 @@ pub struct Outcome {
     pub grad_residual: Vec<f32>,
     pub grad_scale: Vec<f32>,
     pub grad_bias: Vec<f32>,
+    pub sum: Vec<f32>,
+    pub grad_addend: Vec<f32>,
+    pub grad_broadcast_addend: Vec<f32>,
 }
 
 impl Outcome {
@@ -26,8 +29,10 @@ impl Outcome {
         for (operand, values) in blank.floats_mut() {
             *values = match (operand, case.result_len(operand)) {
                 (Operand::Output, _) if case.in_place => data.input.clone(),
+                (Operand::Sum, 1..) if case.in_place => data.addend.clone(),
                 (Operand::RunningMean, 1..) => data.mean.clone(),
                 (Operand::RunningVar, 1..) => data.var.clone(),
+                (_, len) if case.accumulates && !operand.is_tensor() => vec![EARLIER_GRADIENT; len],
                 (_, len) => vec![nan; len],
             };
         }
@@ -99,6 +104,9 @@ floats!(Data {
     bias: Bias,
     mean: Mean,
     var: Var,
+    addend: Addend,
+    grad_sum: GradSum,
+    broadcast_addend: BroadcastAddend,
 });
 
 floats!(Outcome {
@@ -109,4 +117,7 @@ floats!(Outcome {
     grad_residual: GradResidual,
     grad_scale: GradScale,
     grad_bias: GradBias,
+    sum: Sum,
+    grad_addend: GradAddend,
+    grad_broadcast_addend: GradBroadcastAddend,
 });

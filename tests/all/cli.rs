@@ -130,6 +130,26 @@ fn a_training_step_writes_running_statistics_and_gradients() {
 }
 
 #[test]
+fn an_addend_joins_the_input_before_anything_is_rounded() {
+    let folder = Folder::new();
+    let doubles =
+        |values: [f64; 4]| values.iter().flat_map(|x| x.to_le_bytes()).collect::<Vec<_>>();
+    folder.npy("wide.npy", "<f8", false, "2, 2", &doubles([1e12, 1e12 + 1.0, 5.0, 5.0]));
+    folder.npy("narrow.npy", "|u1", false, "2, 2", &[0, 1, 5, 5]);
+    folder.npy("add.npy", "|i1", false, "2, 2", &[0, 1, 4, 0]);
+    folder.npy("row.npy", "|i1", false, "2", &[3, 0]);
+    for (input, first) in [("wide", [1e12; 2]), ("narrow", [0.0, 2.0])] {
+        let run =
+            format!("run layer --input {input}.npy --output y.safetensors --eps 0 --in-place");
+        folder.succeed(&format!("{run} --add add.npy"));
+        folder.assert_holds("output", &[-1.0, 1.0, 1.0, -1.0]);
+        folder.assert_holds("sum", &[first[0], first[1], 9.0, 5.0]);
+        folder.succeed(&format!("{run} --add row.npy"));
+        folder.assert_holds("output", &[1.0, -1.0, 1.0, -1.0]);
+    }
+}
+
+#[test]
 fn files_give_one_result_however_they_were_saved() {
     let folder = Folder::new();
     let forms: [(&str, bool, Vec<u8>); 4] = [
@@ -157,7 +177,11 @@ fn refusals_name_the_option_and_leave_the_output_alone() {
         ("instance --input short.npy", "--input short.npy: the file is cut short"),
         ("instance --input y.safetensors:x", "not a valid .safetensors"),
         ("instance --input three.npy", "--input: the tensor has rank 1"),
-        ("instance --input x.npy --scale three.npy", "--scale has shape [3]"),
+        ("instance --input x.npy --scale three.npy", "--scale: scale has shape [3]"),
+        ("instance --input x.npy --add three.npy", "--add: "),
+        ("rms --input x.npy --axes 0,2", "--axes: the axes [0, 2]"),
+        ("rms --input x.npy --grad-output x.npy --grad-sum x.npy", "--grad-sum needs an --add"),
+        ("l2 --input x.npy --in-place --output-dtype f16", "--in-place needs"),
         ("instance --input x.npy --residual three.npy", "--residual has shape [3]"),
         ("instance --input x.npy --lengths long.npy", "--lengths: sample 0 has length 3"),
         ("instance --input x.npy --eps -1", "--eps"),

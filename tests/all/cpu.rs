@@ -43,8 +43,8 @@ fn work_shared_within_sets_matches_f64() {
     for layout in LAYOUTS {
         for kind in [Kind::Instance, Kind::BatchTraining, Kind::Group(1), Kind::Layer(1)] {
             let plain = Case::new(kind, DType::F32, layout, &[2, 3, 70_001]);
-            let case =
-                Case { mean: 1e4, lengths: !plain.shapes().trailing, ..plain }.with_backward();
+            let case = Case { mean: 1e4, lengths: !plain.shapes().are_normalized, ..plain }
+                .with_backward();
             assert_right_on_any_threads(&case, &Placements::new(&case, &Default::default()));
         }
     }

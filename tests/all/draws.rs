@@ -8,7 +8,7 @@ use proptest::test_runner::{Config, RngSeed};
 
 use crate::support::{LAYOUTS, TYPES};
 use gpunorm::reference::Gaps;
-use gpunorm::reference::{Affine, Case, Kind};
+use gpunorm::reference::{Addend, Affine, Case, Kind};
 
 /// Seeded, so that every run draws the same cases. `GPUNORM_SOAK=N` draws N times as many others.
 pub fn draws(cases: u32) -> Config {
@@ -34,6 +34,35 @@ fn any_shape() -> impl Draw<Value = Vec<usize>> {
 
 /// Any layer with any combination of options that has a meaning.
 pub fn any_case() -> impl Draw<Value = Case> {
+    prop_oneof![any_plain_case(), any_block()]
+}
+
+/// A plain case with some of the options that a model's block adds.
+fn any_block() -> impl Draw<Value = Case> {
+    let (types, masks) = (prop::array::uniform2(select(&TYPES[..])), any::<[u32; 3]>());
+    (any_plain_case(), any::<[bool; 8]>(), 0..4, types, masks).prop_map(
+        |(mut case, has, addend, types, masks)| {
+            let [l2, axes, output_dtype, scale, bias, offset, accumulates, writes_sum] = has;
+            if let Kind::Layer(axis) | Kind::Rms(axis) = case.kind {
+                let all = case.shapes().axes;
+                let some = all.clone().take(1 + case.seed as usize / 7 % all.len());
+                case.axes = some.filter(|_| axes).map(|axis| axis as isize).collect();
+                case.kind = if l2 { Kind::L2(axis) } else { case.kind };
+            }
+            case.output_dtype = (output_dtype && !case.in_place).then_some(types[0]);
+            case.scale = if scale { Affine::Along(masks[0]) } else { case.scale };
+            case.bias = if bias { Affine::Along(masks[1]) } else { case.bias };
+            case.addend = match addend {
+                0 => Addend::None,
+                1 => Addend::Broadcast(Affine::Along(masks[2])),
+                _ => Addend::Whole { dtype: types[1], writes_sum },
+            };
+            Case { scale_offset: f32::from(offset), accumulates, ..case }
+        },
+    )
+}
+
+fn any_plain_case() -> impl Draw<Value = Case> {
     use Activation::{Clamp, Gelu, GeluTanh, Identity, LeakyRelu, Relu, Silu};
     let affine = || {
         select(vec![
@@ -79,7 +108,7 @@ pub fn any_case() -> impl Draw<Value = Case> {
             };
             let plain = Case::new(kind, dtype, layout, &shape);
             let case = Case {
-                lengths: lengths && shape.len() > 2 && !plain.shapes().trailing,
+                lengths: lengths && shape.len() > 2 && !plain.shapes().are_normalized,
                 running: plain.running.map(|_| {
                     if pick.is_multiple_of(2) { Running::pytorch(0.3) } else { Running::onnx(0.9) }
                 }),

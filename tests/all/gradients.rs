@@ -31,7 +31,7 @@ fn gradients_match_finite_differences() {
             activation,
             residual: true,
             bias: Affine::PerSample,
-            lengths: !plain.shapes().trailing,
+            lengths: !plain.shapes().are_normalized,
             ..plain
         }
         .with_backward();

@@ -3,6 +3,7 @@
 mod draws;
 mod support;
 
+mod blocks;
 mod checks;
 mod cli;
 mod cli_files;

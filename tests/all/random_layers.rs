@@ -89,7 +89,7 @@ proptest! {
 
     #[test]
     fn buffers_match_f64_and_keep_their_guards(case in any_case(), gaps in any_gaps(), device in any_device(), how in any::<[bool; 4]>()) {
-        let how = Arrangement { one_buffer: how[0], unpadded: true, parameters_in_buffers: how[1], lends_scratch: how[2], gradient_in_place: how[3] && gaps[0] == gaps[1] };
+        let how = Arrangement { one_buffer: how[0], unpadded: true, parameters_in_buffers: how[1], lends_scratch: how[2], gradient_in_place: how[3] && gaps[0] == gaps[1] && case.output_dtype.is_none() };
         assert_right_when_placed(&device.open(&case), &case, &Placements::new(&case, &gaps), how);
     }
 }
@@ -102,7 +102,7 @@ proptest! {
         let shape = vec![2, 3, len];
         let kind = if matches!(case.kind, Kind::Layer(_)) { Kind::Layer(-1) } else { Kind::Group(3) };
         let lengths = case.lengths && kind != Kind::Layer(-1);
-        let case = Case { kind, shape, lengths, layout: Layout::Nchw, running: None, backward: None, ..case };
+        let case = Case { kind, shape, lengths, axes: Vec::new(), layout: Layout::Nchw, running: None, backward: None, ..case };
         let gpu = retarget(gpu(), |target| (target.strategy, target.tuning) = (Strategy::Cooperative, Tuning { patience, ..CROWDED }));
         let data = case.data();
         prop_assert_eq!(gpu.plan(&case.layer(&data), &case.tensor(), Pass::Forward).unwrap().strategy(), Strategy::Cooperative);

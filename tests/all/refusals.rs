@@ -71,7 +71,7 @@ fn descriptions_are_checked_without_a_device() {
     assert_eq!(Layer::group(4).statistics_len(&nchw(&[2, 0, 5])), Ok(8));
     assert_refused!(Layer::group(usize::MAX).validate(&nchw(&[2, 0, 5])), Error::Groups { .. });
     assert_refused!(Layer::batch_training().validate(&nchw(&[1, 3, 1])), Error::OneValuePerChannel);
-    for strides in [&[20, 5][..], &[20, 4, 1], &[0, 5, 1], &[1, 2, 8]] {
+    for strides in [&[20, 5][..], &[20, 4, 1], &[0, 5, 1], &[1, 2, 7]] {
         assert_refused!(
             instance().validate(&tensor.clone().input_strides(0, strides)),
             Error::Strides(_)
@@ -114,7 +114,11 @@ fn slices_are_checked_before_anything_is_written() {
         );
         assert_refused!(
             forward(&layer.clone().bias(Param::Buffer(DType::F32)), &tensor, Slices::new(&x[..6])),
-            Error::Unsupported { operand: Operand::Bias, .. }
+            Error::Missing(Operand::Bias)
+        );
+        assert_refused!(
+            forward(&Layer::batch(Param::Buffer(DType::F32), 1.0), &tensor, Slices::new(&x[..6])),
+            Error::Unsupported { operand: Operand::Mean, .. }
         );
         assert_eq!(y, [9.0; 6]);
         assert_refused!(

@@ -128,3 +128,11 @@ pub fn submit(gpu: &GpuNorm, layers: &[gpunorm::Bound]) {
 pub fn read(gpu: &GpuNorm, buffer: &wgpu::Buffer) -> Vec<u8> {
     pollster::block_on(read_buffer(gpu, buffer)).unwrap()
 }
+
+/// A discrete GPU, with bindings that hold every workload.
+pub fn large_gpu() -> Target {
+    let mut target = Target::default();
+    (target.limits.max_buffer_size, target.limits.max_storage_buffer_binding_size) =
+        (1 << 31, 1 << 31);
+    target
+}

@@ -7,12 +7,11 @@ use gpunorm::{
 use gpunorm::reference::Kind;
 use gpunorm::reference::workloads;
 
-/// A large GPU, with bindings that hold every workload.
+use crate::support::large_gpu;
+
 fn plan(layer: &Layer, tensor: &TensorDesc, pass: Pass, strategy: Strategy) -> Plan {
-    let mut target = Target::default();
+    let mut target = large_gpu();
     target.strategy = strategy;
-    (target.limits.max_buffer_size, target.limits.max_storage_buffer_binding_size) =
-        (1 << 31, 1 << 31);
     Plan::new(layer, tensor, pass, &target).unwrap()
 }
 
@@ -29,7 +28,7 @@ fn large_workloads_meet_their_counts() {
             continue;
         }
         let (tensor, channels) = (case.tensor(), case.shapes().channels[0]);
-        let layer = with_affine(case.kind.layer(0.0.into(), 1.0.into()), channels);
+        let layer = with_affine(case.kind.layer(&[], 0.0.into(), 1.0.into()), channels);
         let plane = case.elements() / case.shape[0] / channels;
         // Channels last, a workgroup holds at least one whole unit of each position.
         let fits_on_chip =

@@ -13,6 +13,7 @@ enum LayerName {
     Group,
     Layer,
     Rms,
+    L2,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -55,15 +56,24 @@ pub struct LayerOptions {
     /// Channels on axis 1, or on the last axis
     #[arg(long, default_value = "nchw")]
     layout: LayoutName,
-    /// Added to the variance
-    #[arg(long, default_value = "1e-5", allow_hyphen_values = true)]
-    pub eps: f32,
+    /// Added to the variance [default: 1e-5]; l2: the least norm to divide by [default: 1e-12]
+    #[arg(long, allow_hyphen_values = true)]
+    eps: Option<f32>,
     /// group: how many groups of channels
     #[arg(long)]
     groups: Option<usize>,
-    /// layer, rms: the first normalized axis [default: -1]
+    /// layer, rms, l2: the first normalized axis [default: -1]
     #[arg(long)]
     axis: Option<isize>,
+    /// In place of --axis: exactly these adjacent axes
+    #[arg(long, value_name = "A,B,...", value_delimiter = ',', allow_hyphen_values = true, action = clap::ArgAction::Set)]
+    pub axes: Vec<isize>,
+    /// Added to the scale in f32, for weights that are stored as gamma - 1
+    #[arg(long, default_value = "0", value_name = "K", allow_hyphen_values = true)]
+    pub scale_offset: f32,
+    /// The output's type [default: the input's]
+    #[arg(long, value_name = "DTYPE")]
+    output_dtype: Option<TypeName>,
     /// Applied in the same pass; gelu is the erf form
     #[arg(long)]
     activation: Option<ActivationName>,
@@ -87,12 +97,15 @@ pub struct LayerOptions {
 impl LayerOptions {
     /// The layer, once every option is known to apply to it.
     pub fn kind(&self) -> Result<Kind> {
-        use LayerName::{Batch, Group, Instance, Layer, Rms};
+        use LayerName::{Batch, Group, Instance, L2, Layer, Rms};
+        let has_axes = matches!(self.layer, Layer | Rms | L2);
         let misplaced = [
             (self.groups.is_some() && self.layer != Group, "--groups applies only to group norm"),
+            (self.axis.is_some() && !has_axes, "--axis applies only to layer, rms and l2 norm"),
+            (!self.axes.is_empty() && !has_axes, "--axes applies only to layer, rms and l2 norm"),
             (
-                self.axis.is_some() && !matches!(self.layer, Layer | Rms),
-                "--axis applies only to layer and rms norm",
+                !self.axes.is_empty() && self.axis.is_some(),
+                "--axes stands in place of --axis; give one of them",
             ),
             (
                 self.slope.is_some() && self.activation != Some(ActivationName::LeakyRelu),
@@ -107,6 +120,7 @@ impl LayerOptions {
         }
         let momentum = self.running().weight;
         ensure!((0.0..=1.0).contains(&momentum), "--momentum must be between 0 and 1");
+        ensure!(self.scale_offset.is_finite(), "--scale-offset must be finite in f32");
         Ok(match self.layer {
             Instance => Kind::Instance,
             Batch if self.training => Kind::BatchTraining,
@@ -114,12 +128,28 @@ impl LayerOptions {
             Group => Kind::Group(self.groups.context("--groups is needed for group norm")?),
             Layer => Kind::Layer(self.axis.unwrap_or(-1)),
             Rms => Kind::Rms(self.axis.unwrap_or(-1)),
+            L2 => Kind::L2(self.axis.unwrap_or(-1)),
         })
+    }
+
+    pub fn eps(&self) -> f32 {
+        self.eps.unwrap_or(if self.layer == LayerName::L2 { 1e-12 } else { 1e-5 })
+    }
+
+    pub fn output_dtype(&self, input: DType) -> Result<DType> {
+        let output = self.output_dtype.map_or(input, DType::from);
+        ensure!(
+            !self.in_place || output == input,
+            "--in-place needs an output of the input's type, but --output-dtype is {output}"
+        );
+        Ok(output)
     }
 
     pub fn layout(&self) -> Layout {
         match (self.layout, self.layer) {
-            (LayoutName::Nchw, _) | (_, LayerName::Layer | LayerName::Rms) => Layout::Nchw,
+            (LayoutName::Nchw, _) | (_, LayerName::Layer | LayerName::Rms | LayerName::L2) => {
+                Layout::Nchw
+            }
             (LayoutName::Nhwc, _) => Layout::Nhwc,
         }
     }
@@ -145,6 +175,7 @@ impl LayerOptions {
 pub fn blame(error: Error, tensor: &str) -> anyhow::Error {
     let option = match &error {
         Error::Axis { .. } => "--axis".into(),
+        Error::AxesApart(_) => "--axes".into(),
         Error::Groups { .. } => "--groups".into(),
         Error::Epsilon(_) => "--eps".into(),
         Error::Momentum => "--momentum".into(),
@@ -152,7 +183,10 @@ pub fn blame(error: Error, tensor: &str) -> anyhow::Error {
         Error::Activation(_) => "--slope".into(),
         Error::LengthPastAxis { .. } => "--lengths".into(),
         Error::Overlap(..) => "--in-place".into(),
-        Error::Length { operand, .. } | Error::Unsupported { operand, .. } => match operand {
+        Error::Length { operand, .. }
+        | Error::Unsupported { operand, .. }
+        | Error::Shape { operand, .. } => match operand {
+            Operand::Addend | Operand::BroadcastAddend => "--add".into(),
             Operand::RunningMean => "--mean".into(),
             Operand::RunningVar => "--var".into(),
             _ => format!("--{operand}").replace('_', "-"),

@@ -1,7 +1,7 @@
 //! The options that describe a layer and a tensor with no files, which `bench` and `explain` share.
 
 use anyhow::{Result, ensure};
-use gpunorm::reference::{Affine, Case, Kind};
+use gpunorm::reference::{Addend, Affine, Case, Kind};
 
 use crate::options::{LayerOptions, TypeName, blame};
 
@@ -16,12 +16,15 @@ pub struct WorkloadOptions {
     /// One scale for all channels [default: one for each]
     #[arg(long, value_name = "NUMBER", allow_hyphen_values = true)]
     scale: Option<f32>,
-    /// One bias for all channels [default: one for each, or none for rms]
+    /// One bias for all channels [default: one for each, or none for rms and l2]
     #[arg(long, value_name = "NUMBER", allow_hyphen_values = true)]
     bias: Option<f32>,
     /// Add a residual
     #[arg(long)]
     with_residual: bool,
+    /// Add a tensor before the statistics, and write the sum
+    #[arg(long)]
+    with_addend: bool,
     /// The backward pass, with all its gradients
     #[arg(long)]
     backward: bool,
@@ -39,7 +42,15 @@ impl WorkloadOptions {
         );
         let plain = Case::new(options.kind()?, self.dtype.into(), options.layout(), &self.shape);
         let case = Case {
-            eps: options.eps,
+            eps: options.eps(),
+            axes: options.axes.clone(),
+            scale_offset: options.scale_offset,
+            output_dtype: Some(options.output_dtype(plain.dtype)?),
+            addend: if self.with_addend {
+                Addend::Whole { dtype: plain.dtype, writes_sum: true }
+            } else {
+                Addend::None
+            },
             scale: self.scale.map_or(plain.scale, Affine::Scalar),
             bias: self.bias.map_or(plain.bias, Affine::Scalar),
             activation: options.activation(),

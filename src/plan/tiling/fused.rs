@@ -2,11 +2,13 @@
 
 use super::holding::{Holding, Load};
 use super::{Partials, Tiler, Tiling, Vectors, lcm};
-use crate::geometry::Scope;
-use crate::plan::kernel::{Flag, Shape};
+use crate::Operand;
+use crate::geometry::{Part, Scope};
+use crate::plan::kernel::{Flag, Shape, Stage};
 use crate::plan::memory::VECTOR_BYTES;
 use crate::plan::uniform::Sizes;
 use crate::plan::{Strategy, limits};
+use crate::view::View;
 
 impl Tiler<'_> {
     /// The length of a set, if the piece's sets are contiguous.
@@ -16,9 +18,18 @@ impl Tiler<'_> {
             .then_some(length)
     }
 
+    /// The kernel that does all three stages, if there is one for the piece and the strategy.
+    pub fn one_dispatch(&self) -> Option<(Stage, Tiling)> {
+        match self.fused() {
+            Some(tiling) if tiling.shape.columns => Some((Stage::FusedColumns, tiling)),
+            Some(tiling) => Some((Stage::FusedRows, tiling)),
+            None => Some((Stage::Cooperative, self.cooperative()?)),
+        }
+    }
+
     /// All three stages in one dispatch, if the piece's sets fit on chip and the strategy wants that.
     /// The tiling has partials if it also sums the parameter gradients.
-    pub fn fused(&self) -> Option<Tiling> {
+    fn fused(&self) -> Option<Tiling> {
         let tiling = match self.contiguous_set() {
             Some(length) => self.fused_rows(length)?,
             None => self.fused_columns()?,
@@ -35,13 +46,30 @@ impl Tiler<'_> {
         let size = self.piece.size;
         if !self.problem.sums_parameters() {
             self.held_rows(length, false)
+        } else if self.piece.whole.scope == Scope::Row {
+            let is_by_column = |view: &View| {
+                let mut dims = self
+                    .piece
+                    .whole
+                    .parts
+                    .into_iter()
+                    .zip(view.strides)
+                    .take(self.piece.whole.rank);
+                dims.all(|(part, stride)| (part == Part::Group) == (stride != 0))
+            };
+            let mut wanted = [Operand::GradScale, Operand::GradBias]
+                .into_iter()
+                .filter_map(|own| self.problem.view(own));
+            let sums_columns = wanted.all(is_by_column) && length <= self.target.tuning.summed_row;
+            sums_columns
+                .then(|| self.held_rows(length, true))
+                .flatten()
+                .or_else(|| self.held_rows(length, false))
+        } else if !self.sums_channels() {
+            self.held_rows(length, false)
         } else if size.group == 1 {
             let partials = Partials { lines: size.samples * size.outer, width: size.groups };
             Some(Tiling { partials, ..self.held_rows(length, false)? })
-        } else if self.piece.whole.scope == Scope::Row {
-            let sums_columns = size.samples == 1 && length <= self.target.tuning.summed_row;
-            let with_sums = sums_columns.then(|| self.held_rows(length, true)).flatten();
-            with_sums.or_else(|| self.held_rows(length, false))
         } else {
             // In group norm, a second reduction for the parameters would read as much as splitting does.
             None
@@ -107,7 +135,7 @@ impl Tiler<'_> {
         let spans_samples = self.piece.whole.scope == Scope::Batch && size.samples > 1;
         // Each lane has sums of its own, so narrower vectors leave less to total over the team.
         let lanes = self.aligned_lanes(frame.length, 4);
-        let has_half_words = lanes * self.element_size() < 4;
+        let has_half_words = lanes * self.least_element_size() < 4;
         let is_slow =
             has_half_words && frame.rows > self.target.tuning.short_column && !self.is_forced();
         if !self.has_columns()
@@ -142,7 +170,8 @@ impl Tiler<'_> {
             .holding_flags(shape)
             .with(Flag::Groups, has_groups)
             .with(Flag::OwnsWords, owns_words);
-        let lines = if self.problem.sums_parameters() { size.samples } else { 0 };
+        let lines =
+            if self.problem.sums_parameters() && self.sums_channels() { size.samples } else { 0 };
         let partials = Partials { lines, width: frame.length };
         Some(Tiling { flags, partials, ..Tiling::of_teams(frame, shape, sizes) })
     }
@@ -151,7 +180,12 @@ impl Tiler<'_> {
     /// registers allow.
     fn column_tile(&self, lanes: usize, least: usize) -> Option<(usize, Holding)> {
         let (frame, tuning) = (self.columns(), &self.target.tuning);
-        let load = Load { lanes, ragged: false, extra_registers: 0, parameters_vary: false };
+        let load = Load {
+            lanes,
+            ragged: false,
+            extra_registers: 0,
+            parameters_vary: self.parameters_vary_by_row(),
+        };
         let slots = self.preferred_slots(load, 2 * tuning.slots);
         let wanted = frame.rows.div_ceil(slots).next_power_of_two();
         let tile_of = |bytes: usize| {
@@ -170,7 +204,7 @@ impl Tiler<'_> {
     }
 
     /// One dispatch in which several workgroups hold each set, if the strategy asks for it.
-    pub fn cooperative(&self) -> Option<Tiling> {
+    fn cooperative(&self) -> Option<Tiling> {
         let tuning = &self.target.tuning;
         let wanted = self.target.strategy == Strategy::Cooperative && self.target.cooperates;
         let length = self.contiguous_set().filter(|_| wanted && !self.problem.is_backward())?;

@@ -3,7 +3,7 @@
 use super::{SLOT_CLASSES, Tiler, slot_class};
 use crate::plan::Strategy;
 use crate::plan::kernel::{Flag, Flags, Shape};
-use crate::plan::tensors::reduces_residual;
+use crate::plan::operands::{Evaluates, tensors};
 use crate::{Activation, Operand};
 
 /// What an invocation keeps of each vector.
@@ -41,9 +41,9 @@ impl Tiler<'_> {
         self.target.strategy == Strategy::Fused
     }
 
-    /// Tensors that stay in registers between the reduction and the results.
-    fn held_tensors(&self) -> usize {
-        1 + usize::from(self.problem.is_backward()) + usize::from(reduces_residual(self.problem))
+    /// The size of an element of each tensor that stays in registers between the reduction and the results.
+    fn held_sizes(&self) -> impl Iterator<Item = usize> {
+        tensors(self.problem, Evaluates::Terms).map(|desc| desc.element_size())
     }
 
     /// About how many instructions the layer's options add to each vector.
@@ -59,8 +59,12 @@ impl Tiler<'_> {
         // Addresses take a division for each vector, or for each lane where a step falls inside one.
         let divisions = |step: usize| if step.is_multiple_of(lanes) { 1 } else { lanes };
         let parameters = if parameters_vary && inner > 1 { divisions(inner) } else { 0 };
-        let padding = problem.padding.map_or(0, |padding| 2 * divisions(padding.step));
-        let strides: usize = self.views().map(|view| view.axes.len().saturating_sub(1)).sum();
+        let padding = problem.padding.as_ref().map_or(0, |padding| {
+            let steady =
+                padding.position.axes(self.piece.whole).next().filter(|axis| axis.stride == 0);
+            2 * divisions(steady.map_or(1, |axis| axis.size))
+        });
+        let strides = self.divisions();
         let passes = if problem.is_backward() { 2 } else { 1 };
         lanes * activation * passes + (parameters + padding + strides) * DIVISION
     }
@@ -70,10 +74,12 @@ impl Tiler<'_> {
         let Load { lanes, ragged, extra_registers, parameters_vary } = load;
         // An edge has masks, and usually comes with a loop.
         let edge = if ragged { 2 } else { 0 };
-        let each = lanes * (self.held_tensors() + extra_registers) + 1;
+        let each = lanes * (self.held_sizes().count() + extra_registers) + 1;
         let by_code = self.target.tuning.extra_instructions
             / self.extra_instructions(lanes, parameters_vary).max(1);
-        let loads_again = parameters_vary || self.problem.uses(Operand::Residual);
+        let loads_again = parameters_vary
+            || self.problem.uses(Operand::Residual)
+            || self.problem.uses(Operand::GradSum);
         let by_waits = if loads_again { self.target.tuning.slots_with_loads } else { usize::MAX };
         (registers / each).saturating_sub(edge).min(by_code).min(by_waits)
     }
@@ -100,7 +106,7 @@ impl Tiler<'_> {
         let largest = self.target.largest_workgroup(capacity.largest_workgroup) / spacing;
         let team = Some(wanted.min(largest).min(capacity.fused_team)).filter(|&team| team > 0)?;
         let slots = slot_class(vectors.div_ceil(team))?;
-        let vector_bytes = load.lanes * self.element_size() * self.held_tensors();
+        let vector_bytes = load.lanes * self.held_sizes().sum::<usize>();
         let is_lean = slots <= self.lean_slots(load, capacity.registers);
         let fits = spacing * vectors * vector_bytes <= own.workgroup_bytes
             && slots * vector_bytes <= own.invocation_bytes
@@ -109,9 +115,9 @@ impl Tiler<'_> {
     }
 
     pub(super) fn holding_flags(&self, shape: Shape) -> Flags {
-        let each = shape.slots * shape.lanes * self.held_tensors();
+        let each = shape.slots * shape.lanes * self.held_sizes().count();
         let is_crowded =
             each > 64 || each * shape.workgroup > self.target.tuning.workgroup_bytes / 4;
-        Flags::default().with(Flag::Repacks, self.element_size() < 4 && is_crowded)
+        Flags::default().with(Flag::Repacks, is_crowded && self.held_sizes().any(|size| size < 4))
     }
 }

@@ -11,9 +11,10 @@ use super::addressing::Frame;
 use super::kernel::{Flag, Flags, Shape};
 use super::memory::VECTOR_BYTES;
 use super::uniform::Sizes;
-use crate::geometry::{Piece, Scope};
+use crate::geometry::{Geometry, Part, Piece, Scope};
 use crate::problem::Problem;
-use crate::tensor::View;
+use crate::view::View;
+use crate::{Operand, OperandDesc};
 
 /// How many vectors an invocation can load at once. These are the only size classes.
 const SLOT_CLASSES: [usize; 12] = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64];
@@ -77,15 +78,18 @@ struct Vectors {
 }
 
 /// A piece, with all that its tilings depend on.
-#[derive(Clone, Copy)]
 pub(super) struct Tiler<'a> {
     pub problem: &'a Problem,
     pub target: &'a Target,
-    pub piece: Piece,
+    pub piece: Piece<'a>,
 }
 
 fn lcm(a: usize, power_of_two: usize) -> usize {
     a * (power_of_two >> a.trailing_zeros().min(power_of_two.trailing_zeros()))
+}
+
+fn varies_along(view: &View, geometry: &Geometry, part: Part) -> bool {
+    geometry.parts.into_iter().zip(view.strides).any(|(own, stride)| own == part && stride != 0)
 }
 
 fn slot_class(slots: usize) -> Option<usize> {
@@ -93,13 +97,48 @@ fn slot_class(slots: usize) -> Option<usize> {
 }
 
 impl Tiler<'_> {
+    /// Bytes in the widest of the tensors' elements, which limits the lanes.
     fn element_size(&self) -> usize {
-        self.problem.dtype.size()
+        self.problem.tensors().map(OperandDesc::element_size).max().unwrap_or(4)
+    }
+
+    /// The same for the narrowest, which may share a word.
+    fn least_element_size(&self) -> usize {
+        self.problem.tensors().map(OperandDesc::element_size).min().unwrap_or(4)
     }
 
     fn views(&self) -> impl Iterator<Item = &View> {
-        let needs = self.problem.needs.iter();
-        needs.filter(|(operand, _)| operand.is_tensor()).map(|(_, need)| &need.view)
+        self.problem.tensors().map(|desc| &desc.view)
+    }
+
+    /// The divisions that it takes to find a vector in each tensor.
+    fn divisions(&self) -> usize {
+        self.problem
+            .tensors()
+            .map(|desc| desc.view.axes(self.piece.whole).count().saturating_sub(1))
+            .sum()
+    }
+
+    /// Whether the sums of each channel give both its set's and the gradients of the scale and the bias.
+    pub fn sums_channels(&self) -> bool {
+        let Self { problem, piece, .. } = self;
+        let strides_along = |view: &View, of: &'static [Part]| {
+            let dims = piece.whole.parts.into_iter().zip(view.strides).take(piece.whole.rank);
+            dims.filter(move |(part, _)| of.contains(part)).map(|(_, stride)| stride)
+        };
+        let is_steady = |view: &View| {
+            strides_along(view, &[Part::Outer, Part::Inner]).all(|stride| stride == 0)
+        };
+        let is_by_channel = |view: &View| {
+            is_steady(view)
+                && strides_along(view, &[Part::Groups, Part::Group]).all(|stride| stride != 0)
+        };
+        piece.whole.scope != Scope::Row
+            && problem.view(Operand::Scale).is_none_or(is_steady)
+            && [Operand::GradScale, Operand::GradBias]
+                .iter()
+                .filter_map(|&own| problem.view(own))
+                .all(is_by_channel)
     }
 
     /// Whether invocations walk down the piece's columns rather than along its rows.
@@ -111,34 +150,28 @@ impl Tiler<'_> {
     }
 
     fn runs_of(&self, length: usize) -> Frame {
-        let elements = self.piece.elements();
-        Frame { first: elements.start, samples: 1, rows: elements.len() / length, length }
+        Frame { first: self.piece.first, samples: 1, rows: self.piece.size.len() / length, length }
     }
 
     fn columns(&self) -> Frame {
-        let (first, size) = (self.piece.elements().start, self.piece.size);
+        let (first, size) = (self.piece.first, self.piece.size);
         Frame { first, samples: size.samples, rows: size.outer, length: size.width() }
     }
 
     /// The widest vectors, up to `most` lanes, into which runs of this length divide evenly.
-    pub fn aligned_lanes(&self, length: usize, most: usize) -> usize {
-        let first = self.piece.elements().start;
-        let fits = |&lanes: &usize| {
-            length.is_multiple_of(lanes)
-                && self.views().all(|view| view.keeps_vectors(first, lanes))
-        };
-        let widths = [8, 4, 2].into_iter();
-        widths
-            .filter(|&lanes| lanes <= most && lanes * self.element_size() <= VECTOR_BYTES)
-            .find(fits)
-            .unwrap_or(1)
+    fn aligned_lanes(&self, length: usize, most: usize) -> usize {
+        let grains = self.views().map(|view| view.grain(self.piece.whole, self.piece.first));
+        grains
+            .fold(most.min(VECTOR_BYTES / self.element_size()), usize::min)
+            .min(1 << length.trailing_zeros().min(3))
     }
 
     /// Lanes before the piece's first element, if that is the same in every tensor.
     fn lead(&self, lanes: usize) -> Option<usize> {
-        let first = self.piece.elements().start;
-        let mut leads =
-            self.views().map(|view| (!view.has_gaps()).then(|| (view.offset + first) % lanes));
+        let first = self.piece.first;
+        let mut leads = self
+            .views()
+            .map(|view| view.is_dense(self.piece.whole).then(|| (view.offset + first) % lanes));
         let lead = leads.next()??;
         leads.all(|other| other == Some(lead)).then_some(lead)
     }
@@ -149,7 +182,7 @@ impl Tiler<'_> {
         let aligned = self.aligned_lanes(length, widest);
         let is_long = length / aligned >= self.target.tuning.long_run && !parameters_vary;
         // Halves of words can be written only by atomics.
-        let least = if length > 2 { 4 / self.element_size() } else { 1 };
+        let least = if length > 2 { 4 / self.least_element_size() } else { 1 };
         let lanes = if is_long { widest } else { least };
         match self.lead(lanes).filter(|_| lanes > aligned) {
             Some(lead) => {
@@ -163,10 +196,20 @@ impl Tiler<'_> {
         }
     }
 
-    /// Whether the scale or the bias changes within runs of this length.
+    fn parameters(&self) -> impl Iterator<Item = &View> {
+        [Operand::Scale, Operand::Bias, Operand::BroadcastAddend]
+            .into_iter()
+            .filter_map(|own| self.problem.view(own))
+    }
+
+    /// Whether a parameter changes within runs of this length.
     fn parameters_vary(&self, length: usize) -> bool {
-        let layer = &self.problem.layer;
-        length > self.piece.size.inner && !(layer.scale.is_scalar() && layer.bias.is_scalar())
+        self.parameters().any(|view| view.varies_within(self.piece.whole, length))
+    }
+
+    /// Whether a parameter changes from one row of a sample to the next.
+    fn parameters_vary_by_row(&self) -> bool {
+        self.parameters().any(|view| varies_along(view, self.piece.whole, Part::Outer))
     }
 }
 

@@ -1,7 +1,7 @@
 //! Tilings for the stages of the split strategy, which stream through any amount of data.
 
-use super::{Partials, Tiler, Tiling, lcm, slot_class};
-use crate::geometry::Scope;
+use super::{Partials, Tiler, Tiling, lcm, slot_class, varies_along};
+use crate::geometry::{Part, Scope};
 use crate::plan::addressing::Frame;
 use crate::plan::kernel::{Flag, Flags, Shape};
 use crate::plan::uniform::Sizes;
@@ -17,18 +17,18 @@ impl Tiler<'_> {
             .min(most)
     }
 
-    /// Vectors in a batch. The backward pass loads two or three tensors, and needs more registers.
+    /// Vectors in a batch. An addend and the backward pass each take as many registers again.
     fn batch_slots(&self, forward_elements: usize, lanes: usize) -> usize {
         let most = forward_elements.min(self.target.tuning.streamed_elements);
-        let elements = if self.problem.is_backward() { most / 2 } else { most };
-        let is_intricate =
-            self.problem.padding.is_some() || self.views().any(|view| view.axes.len() > 1);
+        let elements = most
+            >> (usize::from(self.problem.is_backward()) + usize::from(self.problem.layer.addend));
+        let is_intricate = self.problem.padding.is_some() || self.divisions() > 0;
         (elements / lanes).clamp(1, if is_intricate { 4 } else { 16 })
     }
 
     /// Stage 1. With `by_channel`, no partial mixes channels, as parameter gradients need.
     pub fn reduction(&self, by_channel: bool) -> Tiling {
-        if self.has_columns() || (by_channel && self.piece.whole.scope == Scope::Row) {
+        if self.has_columns() {
             self.column_reduction()
         } else {
             self.row_reduction(
@@ -37,10 +37,21 @@ impl Tiler<'_> {
         }
     }
 
+    /// Stage 1 of a rearranged piece, whose columns or rows are the elements of a gradient.
+    pub fn gradient_reduction(&self) -> Tiling {
+        match self.piece.size.inner {
+            1 => self.column_reduction(),
+            length => self.row_reduction(length),
+        }
+    }
+
     fn row_reduction(&self, length: usize) -> Tiling {
         let (size, workgroup) = (self.piece.size, self.target.workgroup());
-        let vectors =
-            self.vectors(length, 8, self.problem.is_backward() && self.parameters_vary(length));
+        let reads_parameters =
+            self.problem.is_backward() || self.problem.layer.broadcast_addend.is_some();
+        let looks_up = self.problem.sets.varies_within(self.piece.whole, length)
+            || (reads_parameters && self.parameters_vary(length));
+        let vectors = self.vectors(length, 8, looks_up);
         let slots = self.batch_slots(32, vectors.lanes).min(8);
         // In a run of several lines, the first batch may be all padding where a later one is not.
         let is_broken = self.problem.padding.is_some() && length > size.inner;
@@ -68,12 +79,10 @@ impl Tiler<'_> {
         let lanes = self.aligned_lanes(frame.length, 4);
         let (width, line) =
             (frame.length / lanes, self.target.tuning.line / (lanes * self.element_size()));
-        // In layer norm, each row has statistics of its own to look up.
-        let slots = self.batch_slots(64, lanes).min(if self.piece.whole.scope == Scope::Row {
-            8
-        } else {
-            16
-        });
+        // Each row may have coefficients of its own to look up.
+        let looks_up = varies_along(&self.problem.sets, self.piece.whole, Part::Outer)
+            || (self.problem.is_backward() && self.parameters_vary_by_row());
+        let slots = self.batch_slots(64, lanes).min(if looks_up { 8 } else { 16 });
         let slots = slot_class(frame.rows.min(slots)).unwrap_or(slots);
         let most = self.rounds(slots * lanes, limits::SUMMED_BATCHES);
         let side_by_side = line.min(self.target.tuning.side_by_side);
@@ -103,15 +112,14 @@ impl Tiler<'_> {
             _ => (size.inner, false),
         };
         // With a set in each lane, wider vectors would need more registers for coefficients than for data.
-        let vectors = self.vectors(
-            length,
-            if has_lane_sets { 4 } else { 8 },
-            !is_periodic && self.parameters_vary(length),
-        );
+        let parameters_vary =
+            if is_periodic { self.parameters_vary_by_row() } else { self.parameters_vary(length) };
+        let vectors = self.vectors(length, if has_lane_sets { 4 } else { 8 }, parameters_vary);
         let (lanes, ragged, lead) = (vectors.lanes, vectors.ragged, vectors.lead);
         let vector_bytes = lanes * self.element_size();
         let is_light = !self.problem.is_backward()
-            && self.extra_instructions(lanes, !is_periodic && self.parameters_vary(length)) < 32
+            && !self.problem.layer.addend
+            && self.extra_instructions(lanes, parameters_vary) < 32
             && (is_periodic || !has_lane_sets);
         let slots = tuning.normalize_slots * if vector_bytes < 16 && is_light { 2 } else { 1 };
 

@@ -69,6 +69,10 @@ impl Number {
         self.high + self.low
     }
 
+    pub fn plus(self, addend: f64) -> Self {
+        Self { low: self.low + addend, ..self }
+    }
+
     pub fn minus(self, other: Self) -> f64 {
         (self.high - other.high) + (self.low - other.low)
     }

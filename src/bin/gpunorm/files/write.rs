@@ -21,8 +21,10 @@ const NPY_MAGIC: &[u8] = b"\x93NUMPY";
 const STRATEGY_KEY: &str = "strategy";
 
 /// Every tensor that a result can have.
-const RESULT_NAMES: [&str; 9] = [
+const RESULT_NAMES: [&str; 11] = [
     "output",
+    "sum",
+    "grad_add",
     "mean",
     "var",
     "running_mean",

@@ -5,10 +5,9 @@
 //! the squares would overflow, epsilon is nothing beside them, and the set can be shrunk as well.
 
 use anyhow::{Result, ensure};
-use gpunorm::Layout;
 
 use crate::files::{Number, Tensor};
-use gpunorm::reference::Kind;
+use gpunorm::reference::{Kind, Shapes};
 
 /// Which elements share statistics.
 pub struct Sets {
@@ -25,32 +24,33 @@ pub struct Sets {
 
 impl Sets {
     /// For a valid tensor that is not empty.
-    pub fn new(kind: Kind, layout: Layout, shape: &[usize], lengths: Option<Vec<u32>>) -> Self {
+    pub fn new(kind: Kind, shapes: &Shapes, shape: &[usize], lengths: Option<Vec<u32>>) -> Self {
         let product = |axes: &[usize]| axes.iter().product::<usize>();
-        if let Kind::Layer(axis) | Kind::Rms(axis) = kind {
-            let (leading, normalized) =
-                shape.split_at(axis.rem_euclid(shape.len() as isize) as usize);
-            let (count, span) = (product(leading), product(normalized));
+        let (count, own) = (shapes.sets(), shapes.axes.clone());
+        let (row_len, inner) = (product(&shape[own.start..]), product(&shape[own.end..]));
+        if shapes.are_normalized {
             return Self {
                 count,
-                sample_len: span,
-                row_len: span,
-                span,
+                sample_len: row_len,
+                row_len: inner,
+                span: 1,
                 by_sample: true,
                 padding: None,
             };
         }
-        let sample_len = product(&shape[1..]);
-        let (channels, row_len, spatial) = match layout {
-            Layout::Nchw => (shape[1], sample_len, 2),
-            Layout::Nhwc => (shape[shape.len() - 1], shape[shape.len() - 1], 1),
-        };
-        let groups = if let Kind::Group(groups) = kind { groups } else { channels };
+        let groups = if let Kind::Group(groups) = kind { groups } else { shape[own.start] };
         let by_sample = !matches!(kind, Kind::Batch | Kind::BatchTraining);
+        let spatial = if own.start == 1 { 2 } else { 1 };
         let padding =
             lengths.map(|lengths| (product(&shape[spatial + 1..]), shape[spatial], lengths));
-        let count = groups * if by_sample { shape[0] } else { 1 };
-        Self { count, sample_len, row_len, span: row_len / groups, by_sample, padding }
+        Self {
+            count,
+            sample_len: product(&shape[1..]),
+            row_len,
+            span: row_len / groups,
+            by_sample,
+            padding,
+        }
     }
 
     /// An element's set, unless it is padding.
@@ -97,6 +97,19 @@ pub struct Centred {
 }
 
 impl Centred {
+    /// Whether any set was divided, which changes its gradient.
+    pub fn is_shrunk(&self) -> bool {
+        self.centres.iter().any(|centre| centre.divisor != 1.0)
+    }
+
+    /// Rounds numbers of the input's shape as they are, with 0 for padding.
+    pub fn rounded(&self, numbers: impl Iterator<Item = Number>) -> Vec<f32> {
+        let each = |(index, number): (_, Number)| {
+            self.sets.of(index).map_or(0.0, |_| number.value() as f32)
+        };
+        numbers.enumerate().map(each).collect()
+    }
+
     /// Turns the gradient of `values` into that of the input.
     pub fn restore_gradient(&self, gradient: &mut [f32]) {
         for (index, gradient) in gradient.iter_mut().enumerate() {
@@ -108,17 +121,22 @@ impl Centred {
 
 /// Where a layer wants its sets.
 pub enum Around<'a> {
-    /// RMS norm subtracts nothing.
+    /// RMS and L2 norm subtract nothing.
     Zero,
     OwnMean,
     GivenMean(&'a Tensor),
 }
 
 /// Padding becomes 0.
-pub fn centred(input: &Tensor, sets: Sets, around: Around, eps: f32) -> Result<Centred> {
+pub fn centred<Numbers: Iterator<Item = Number>>(
+    numbers: impl Fn() -> Numbers,
+    sets: Sets,
+    around: Around,
+    eps: f32,
+) -> Result<Centred> {
     let mut centres = vec![Centre::default(); sets.count];
     let is_finite = |number: &Number| number.value().is_finite();
-    for (index, number) in input.numbers().enumerate() {
+    for (index, number) in numbers().enumerate() {
         let Some(centre) = sets.of(index).map(|set| &mut centres[set]) else { continue };
         number.check_range("--input")?;
         if matches!(around, Around::OwnMean) && is_finite(&number) {
@@ -133,7 +151,7 @@ pub fn centred(input: &Tensor, sets: Sets, around: Around, eps: f32) -> Result<C
     }
     let mut squares = vec![0.0; sets.count];
     let may_overflow = !matches!(around, Around::GivenMean(_));
-    for (index, number) in input.numbers().enumerate().take_while(|_| may_overflow) {
+    for (index, number) in numbers().enumerate().take_while(|_| may_overflow) {
         if let Some(set) = sets.of(index).filter(|_| is_finite(&number)) {
             squares[set] += centres[set].distance(number).powi(2);
         }
@@ -150,5 +168,5 @@ pub fn centred(input: &Tensor, sets: Sets, around: Around, eps: f32) -> Result<C
         sets.of(index)
             .map_or(0.0, |set| (centres[set].distance(number) / centres[set].divisor) as f32)
     };
-    Ok(Centred { values: input.numbers().enumerate().map(moved).collect(), centres, sets })
+    Ok(Centred { values: numbers().enumerate().map(moved).collect(), centres, sets })
 }

@@ -1,9 +1,10 @@
 //! Reads the files that `run` is given, and checks them against each other.
 
-use anyhow::{Result, bail, ensure};
-use gpunorm::{DType, Layer, Layout, Param, TensorDesc};
+use anyhow::{Result, anyhow, bail, ensure};
+use gpunorm::{DType, Layer, Operand, Param, TensorDesc};
 
 use super::Args;
+use super::addend::{Addend, exact_sums};
 use super::centre::{Around, Centred, Sets, centred};
 use crate::files::{Stored, Tensor};
 use crate::options::blame;
@@ -16,17 +17,28 @@ pub struct Array {
     pub values: Vec<f32>,
 }
 
+impl Array {
+    fn read(option: &str, file: &Tensor) -> Result<Self> {
+        file.check_range(option)?;
+        Ok(Self { values: file.to_f32(), shape: file.shape.clone() })
+    }
+}
+
 /// Everything that the files and options say, checked against each other.
 pub struct Job {
     pub kind: Kind,
     pub layer: Layer,
+    /// With the types that are computed, and with those of the files.
     pub tensor: TensorDesc,
+    pub stored: TensorDesc,
     pub shapes: Shapes,
     pub input: Tensor,
     /// The input as it is computed, if it or the given mean is wider than `f32`.
     pub centred: Option<Centred>,
     pub residual: Option<Tensor>,
+    pub addend: Option<Addend>,
     pub grad_output: Option<Tensor>,
+    pub grad_sum: Option<Tensor>,
     /// The scale and the bias, where they are arrays.
     pub affine: [Option<Array>; 2],
     pub running: Option<[Array; 2]>,
@@ -41,14 +53,18 @@ impl Job {
         );
         let input = Tensor::open("--input", &args.input)?;
         let tensor = TensorDesc::new(input.stored.dtype(), options.layout(), &input.shape);
-        let validate =
-            |layer: &Layer| layer.validate(&tensor).map_err(|error| blame(error, "--input"));
-        validate(&kind.layer(0.0.into(), 1.0.into()))?;
-        let shapes = Shapes::new(kind, options.layout(), &input.shape);
-
-        let statistic = |option, argument| {
-            read_param(option, &Tensor::open(option, argument)?, &shapes, options.layout(), false)
+        let (axes, eps) = (&options.axes[..], options.eps());
+        let validate = |layer: &Layer| {
+            layer.validate(&tensor).map_err(|error| match error {
+                gpunorm::Error::Axis { .. } if !axes.is_empty() => anyhow!("--axes: {error}"),
+                _ => blame(error, "--input"),
+            })
         };
+        validate(&kind.layer(axes, 0.0.into(), 1.0.into()))?;
+        let shapes = Shapes::new(kind, axes, options.layout(), &input.shape);
+
+        let statistic =
+            |option, argument| read_statistic(option, &Tensor::open(option, argument)?, &shapes);
         let statistics = match (kind, &args.mean, &args.var) {
             (Kind::Batch | Kind::BatchTraining, Some(mean), Some(var)) => {
                 Some([statistic("--mean", mean)?, statistic("--var", var)?])
@@ -69,14 +85,18 @@ impl Job {
             .map(|mean| Tensor::open("--mean", mean))
             .transpose()?;
         if let (Kind::Batch, Some(var)) = (kind, &args.var) {
-            check_variance(&Tensor::open("--var", var)?, options.eps)?;
+            check_variance(&Tensor::open("--var", var)?, eps)?;
         }
         let is_wide =
             input.stored.is_wide() || given_mean.as_ref().is_some_and(|mean| mean.stored.is_wide());
         let moves = is_wide && !input.shape.contains(&0);
         // The input is then moved by the mean, which leaves none to subtract.
         let mean = if moves { 0.0.into() } else { mean };
-        let mut layer = kind.layer(mean, var).eps(options.eps).activation(options.activation());
+        let mut layer = kind
+            .layer(axes, mean, var)
+            .eps(eps)
+            .scale_offset(options.scale_offset)
+            .activation(options.activation());
         let running = statistics.filter(|_| kind == Kind::BatchTraining);
         if running.is_some() {
             layer = layer.running(options.running());
@@ -91,12 +111,11 @@ impl Job {
                 }
                 Some((argument, Err(_))) => Tensor::open(option, argument)?,
             };
-            if file.shape.is_empty() {
-                file.check_range(option)?;
-                return Ok((file.to_f32()[0].into(), None));
-            }
-            let array = read_param(option, &file, &shapes, options.layout(), true)?;
-            Ok(((&array.values).into(), Some(array)))
+            let array = Array::read(option, &file)?;
+            Ok(match *array.shape {
+                [] => (array.values[0].into(), None),
+                _ => (Param::from(&array.values).shape(&array.shape), Some(array)),
+            })
         };
         let (scale, bias) = (
             affine("--scale", args.scale.as_deref(), 1.0)?,
@@ -111,82 +130,89 @@ impl Job {
         if let Some(lengths) = &lengths {
             layer = layer.lengths(lengths);
         }
-        let like_input = |option, argument: &Option<String>| {
-            argument.as_ref().map(|argument| read_like(option, argument, &input)).transpose()
+        let addend =
+            args.add.as_ref().map(|argument| Addend::open(argument, &input)).transpose()?;
+        let whole = addend
+            .as_ref()
+            .filter(|addend| addend.is_whole)
+            .map(|addend| addend.file.stored.dtype());
+        if args.grad_sum.is_some() {
+            ensure!(args.grad_output.is_some(), "--grad-sum needs --grad-output");
+            ensure!(
+                whole.is_some(),
+                "--grad-sum needs an --add of the input's shape, or there is no sum"
+            );
+        }
+        let output = options.output_dtype(tensor.dtype())?;
+        let like_input = |option, argument: &Option<String>, follows| {
+            argument
+                .as_ref()
+                .map(|argument| read_like(option, argument, &input, follows))
+                .transpose()
         };
-        let (residual, grad_output) = (
-            like_input("--residual", &args.residual)?,
-            like_input("--grad-output", &args.grad_output)?,
-        );
-        if residual.is_some() {
+        let residual = like_input("--residual", &args.residual, None)?;
+        let grad_output = like_input("--grad-output", &args.grad_output, Some(("output", output)))?;
+        let grad_sum = like_input("--grad-sum", &args.grad_sum, whole.map(|dtype| ("sum", dtype)))?;
+        let mut stored =
+            tensor.clone().output_dtype(output).addend_dtype(whole.unwrap_or(tensor.dtype()));
+        if let Some(dtype) = residual.as_ref().map(|file| file.stored.dtype()) {
             layer = layer.residual();
+            stored = stored
+                .with_dtype(Operand::Residual, dtype)
+                .with_dtype(Operand::GradResidual, dtype);
+        }
+        if let Some(addend) = &addend {
+            layer = addend.add_to(layer, moves);
         }
         validate(&layer)?;
-        let around = match (&given_mean, kind) {
-            (Some(mean), _) => Around::GivenMean(mean),
-            (None, Kind::Rms(_)) => Around::Zero,
-            (None, _) => Around::OwnMean,
+
+        let around = match &given_mean {
+            Some(mean) => Around::GivenMean(mean),
+            None if kind.has_mean() => Around::OwnMean,
+            None => Around::Zero,
         };
-        let sets = || Sets::new(kind, options.layout(), &input.shape, lengths);
-        let centred = moves.then(|| centred(&input, sets(), around, options.eps)).transpose()?;
+        let sets = || Sets::new(kind, &shapes, &input.shape, lengths);
+        let numbers = || exact_sums(&input, addend.as_ref(), &shapes);
+        let centred = moves.then(|| centred(numbers, sets(), around, eps)).transpose()?;
+        ensure!(
+            !(addend.is_some()
+                && grad_output.is_some()
+                && centred.as_ref().is_some_and(Centred::is_shrunk)),
+            "--add: the squares of the sum are past the range of f32, so it has no gradient; scale the data"
+        );
         let tensor = if moves {
             TensorDesc::new(DType::F32, options.layout(), &input.shape)
         } else {
-            tensor
+            stored.clone()
         };
         Ok(Self {
             kind,
             layer,
             tensor,
+            stored,
             shapes,
             input,
             centred,
             residual,
+            addend,
             grad_output,
+            grad_sum,
             affine: [scale.1, bias.1],
             running,
         })
     }
 }
 
-/// Reads a parameter in its plain shape, or in one that broadcasts against the input.
-fn read_param(
-    option: &str,
-    file: &Tensor,
-    shapes: &Shapes,
-    layout: Layout,
-    may_vary: bool,
-) -> Result<Array> {
-    let Shapes { channels, samples, rank, .. } = shapes;
-    let per_sample = |samples| [&[samples], &channels[..]].concat();
-    let broadcast = |samples| {
-        let ones = vec![1; rank.saturating_sub(channels.len() + 1)];
-        let channels_last = layout == Layout::Nhwc || shapes.trailing;
-        if channels_last {
-            [&[samples], &ones[..], channels].concat()
-        } else {
-            [&[samples], &channels[..], &ones].concat()
-        }
-    };
-    let mut accepted =
-        vec![channels.clone(), per_sample(1), broadcast(1), broadcast(1)[1..].to_vec()];
-    let may_vary = may_vary && channels.len() < *rank;
-    if may_vary {
-        accepted.push(broadcast(*samples));
-        // Against [N, T, C], a layer norm's [N, C] could as well mean one for each T.
-        accepted.extend((!shapes.trailing).then(|| per_sample(*samples)));
-    }
-    let other = accepted
-        .last()
-        .filter(|_| may_vary)
-        .map_or(String::new(), |shape| format!(", or {shape:?} to differ by sample"));
+/// Reads a mean or a variance, which has one value for each channel.
+fn read_statistic(option: &str, file: &Tensor, shapes: &Shapes) -> Result<Array> {
+    let (channels, broadcast) = (&shapes.channels[..], shapes.broadcast(1));
     ensure!(
-        accepted.contains(&file.shape),
-        "{option} has shape {:?}, but the input needs {channels:?}{other}",
+        [channels, &[&[1], channels].concat(), &broadcast, &broadcast[1..]]
+            .contains(&&file.shape[..]),
+        "{option} has shape {:?}, but the input needs {channels:?}",
         file.shape
     );
-    file.check_range(option)?;
-    Ok(Array { values: file.to_f32(), shape: file.shape.clone() })
+    Array::read(option, file)
 }
 
 /// A subnormal `f32` keeps too few of a variance's digits.
@@ -214,16 +240,24 @@ fn read_lengths(file: &Tensor) -> Result<Vec<u32>> {
     file.numbers().map(|number| whole(number.value())).collect()
 }
 
-fn read_like(option: &str, argument: &str, input: &Tensor) -> Result<Tensor> {
-    let (file, dtype) = (Tensor::open(option, argument)?, input.stored.dtype());
+/// Reads a tensor of the input's shape. A gradient `follows` the type of a named result.
+fn read_like(
+    option: &str,
+    argument: &str,
+    input: &Tensor,
+    follows: Option<(&str, DType)>,
+) -> Result<Tensor> {
+    let file = Tensor::open(option, argument)?;
     ensure!(
         file.shape == input.shape,
         "{option} has shape {:?}, but the input has {:?}",
         file.shape,
         input.shape
     );
-    let fits = dtype == DType::F32 || file.stored == Stored::Float(dtype);
-    ensure!(fits, "{option} has type {}, but the input has {dtype}", file.stored.dtype());
+    if let Some((result, dtype)) = follows {
+        let fits = dtype == DType::F32 || file.stored == Stored::Float(dtype);
+        ensure!(fits, "{option} has type {}, but the {result} has {dtype}", file.stored.dtype());
+    }
     file.check_range(option)?;
     Ok(file)
 }

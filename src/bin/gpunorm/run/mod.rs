@@ -1,5 +1,6 @@
 //! The `run` command.
 
+mod addend;
 mod centre;
 mod job;
 mod results;
@@ -22,7 +23,7 @@ pub struct Args {
     /// A .npy file for the result, or a .safetensors file for all results
     #[arg(long, value_name = "FILE")]
     output: String,
-    /// [C], or [N,C] per sample; for layer and rms, the normalized axes' shape
+    /// [C] or [N,C]; for layer, rms and l2, the normalized axes' shape; or any shape that broadcasts
     #[arg(long, value_name = "T|NUMBER", allow_hyphen_values = true)]
     scale: Option<String>,
     /// Shaped like the scale
@@ -34,7 +35,10 @@ pub struct Args {
     /// batch: the given variance; with --training, the running one
     #[arg(long, value_name = "T")]
     var: Option<String>,
-    /// Added before the activation
+    /// Added before the statistics: shaped like the input, or like the scale
+    #[arg(long, value_name = "T")]
+    add: Option<String>,
+    /// Added after the norm, before the activation
     #[arg(long, value_name = "T")]
     residual: Option<String>,
     /// Integers [N]: valid positions along the first spatial axis
@@ -43,6 +47,9 @@ pub struct Args {
     /// Also run the backward pass, from this gradient of the output
     #[arg(long, value_name = "T")]
     grad_output: Option<String>,
+    /// The gradient that arrives at the sum of the input and --add
+    #[arg(long, value_name = "T")]
+    grad_sum: Option<String>,
     #[command(flatten)]
     layer: LayerOptions,
     #[command(flatten)]
@@ -55,7 +62,7 @@ pub fn run(args: &Args) -> Result<()> {
     let output = Output::prepare(&args.output)?;
     if output.is_npy {
         ensure!(
-            job.input.stored.dtype() != DType::BF16,
+            job.stored.dtype_of(Operand::Output) != DType::BF16,
             "--output: .npy cannot hold bf16; use .safetensors"
         );
         ensure!(
@@ -76,7 +83,7 @@ pub fn run(args: &Args) -> Result<()> {
     let norm = args.device.open_for_host_memory()?;
     next("normalizing");
     let aliasing = if args.layer.in_place { Aliasing::in_place() } else { Aliasing::default() };
-    let ran = job.run(&norm, &job.passes(output.is_npy), &mut arrays, &aliasing);
+    let ran = job.run(&norm, output.is_npy, &mut arrays, &aliasing);
     let (strategy, operands) = ran.map_err(|error| blame(error, "--input"))?;
     next("writing");
     job.undo_centring(&mut arrays, args.layer.running());
@@ -89,14 +96,19 @@ pub fn run(args: &Args) -> Result<()> {
 impl Job {
     /// What the passes read, which stays in its file where it can.
     fn arrays(&self, in_place: bool) -> Arrays<'_> {
-        let (mut arrays, dtype) = (Arrays::default(), self.tensor.dtype());
+        let mut arrays = Arrays::default();
+        let addend =
+            self.addend.as_ref().filter(|addend| addend.is_whole).map(|addend| &addend.file);
         let input = self.centred.is_none().then_some(&self.input);
         let files = [
             (Operand::Input, input),
             (Operand::Residual, self.residual.as_ref()),
+            (Operand::Addend, addend.filter(|_| self.centred.is_none())),
             (Operand::GradOutput, self.grad_output.as_ref()),
+            (Operand::GradSum, self.grad_sum.as_ref()),
         ];
         for (operand, file) in files {
+            let dtype = self.tensor.dtype_of(operand);
             match file.map(|file| (file, file.as_bytes(dtype))) {
                 Some((_, Some(bytes))) => arrays.borrow(operand, bytes),
                 Some((file, None)) => arrays.insert(operand, &dtype.narrow(&file.to_f32())),
@@ -105,6 +117,9 @@ impl Job {
         }
         if let Some(centred) = &self.centred {
             arrays.borrow(Operand::Input, bytemuck::cast_slice(&centred.values));
+            if addend.is_some() {
+                arrays.insert(Operand::Addend, &vec![0; size_of_val(&centred.values[..])]);
+            }
         }
         for (operand, array) in [Operand::RunningMean, Operand::RunningVar]
             .into_iter()
@@ -114,6 +129,9 @@ impl Job {
         }
         if in_place {
             arrays.copy(Operand::Input, Operand::Output);
+            if addend.is_some() {
+                arrays.copy(Operand::Addend, Operand::Sum);
+            }
         }
         arrays
     }
@@ -135,16 +153,21 @@ impl Job {
     fn run(
         &self,
         norm: &AutoNorm,
-        passes: &[Pass],
+        is_npy: bool,
         arrays: &mut Arrays,
         aliasing: &Aliasing,
     ) -> gpunorm::Result<(Option<Strategy>, Vec<OperandDesc>)> {
         let (mut strategy, mut all) = (None, Vec::new());
-        for &pass in passes {
-            let operands = self.layer.operands(&self.tensor, pass)?;
+        for pass in self.passes(is_npy) {
+            let has_sum = match pass {
+                Pass::Backward(_) => self.grad_sum.is_some(),
+                _ => !is_npy && self.addend.as_ref().is_some_and(|addend| addend.is_whole),
+            };
+            let layer = if has_sum { self.layer.clone().sum() } else { self.layer.clone() };
+            let operands = layer.operands(&self.tensor, pass)?;
             arrays.make_room(&operands)?;
             let slices = arrays.slices(&operands, aliasing);
-            strategy = strategy.or(norm.run_blocking(&self.layer, &self.tensor, pass, slices)?);
+            strategy = strategy.or(norm.run_blocking(&layer, &self.tensor, pass, slices)?);
             all.extend(operands);
         }
         Ok((strategy, all))

@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use gpunorm::reference::Arrays;
 use gpunorm::{Access, DType, Moments, Operand, OperandDesc, Running};
 
+use super::addend::exact_sums;
 use super::centre::Centre;
 use super::job::Job;
 use crate::files::Named;
@@ -14,11 +15,15 @@ fn moments(arrays: &Arrays) -> Vec<Moments> {
 }
 
 impl Job {
-    /// Makes the gradient and the running statistics those of the input as it is in its file.
+    /// Makes the sum, the gradient and the running statistics those of the input as it is in its file.
     pub fn undo_centring(&self, arrays: &mut Arrays, Running { weight, unbiased }: Running) {
         let Some(centred) = &self.centred else { return };
         if let Some(gradient) = arrays.get_mut(Operand::GradInput) {
             centred.restore_gradient(bytemuck::cast_slice_mut(gradient));
+        }
+        if let Some(sum) = arrays.get_mut(Operand::Sum) {
+            let exact = exact_sums(&self.input, self.addend.as_ref(), &self.shapes);
+            sum.copy_from_slice(bytemuck::cast_slice(&centred.rounded(exact)));
         }
         let moments = moments(arrays);
         let mut add = |operand, rest: &dyn Fn(&Centre, &Moments) -> f64| {
@@ -45,18 +50,28 @@ impl Job {
         let tensors = written.filter_map(|desc| {
             let (operand, computed, bytes) = (desc.operand, desc.dtype?, arrays.get(desc.operand)?);
             // A centred input is computed in f32, whatever its type.
-            let dtype = if operand.is_tensor() { self.input.stored.dtype() } else { computed };
+            let dtype = if operand.is_tensor() { self.stored.dtype_of(operand) } else { computed };
             let bytes = if dtype == computed {
                 bytes.into()
             } else {
                 dtype.narrow(&computed.widen(bytes)).into()
             };
-            Some(Named { name: operand.name(), dtype, shape: self.shape_of(operand), bytes })
+            let is_of_addend =
+                matches!(operand, Operand::GradAddend | Operand::GradBroadcastAddend);
+            Some(Named {
+                name: if is_of_addend { "grad_add" } else { operand.name() },
+                dtype,
+                shape: self.shape_of(operand),
+                bytes,
+            })
         });
         tensors.chain(self.statistics(arrays).into_iter().flatten()).collect()
     }
 
     fn shape_of(&self, result: Operand) -> &[usize] {
+        if let (Operand::GradBroadcastAddend, Some(addend)) = (result, &self.addend) {
+            return &addend.file.shape;
+        }
         let file = match result {
             Operand::GradScale => self.affine[0].as_ref(),
             Operand::GradBias => self.affine[1].as_ref(),
