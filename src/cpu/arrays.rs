@@ -10,7 +10,7 @@ use std::ops::Range;
 use fearless_simd::prelude::*;
 use smallvec::SmallVec;
 
-use super::cache::Streamer;
+use super::cache::{Streamer, prefetch};
 use super::vector::{LANES, Place, Vector, narrow, remainder, vectors, widen};
 use crate::geometry::Piece;
 use crate::view::{Axis, View, joined};
@@ -108,11 +108,13 @@ impl<'a> Array<'a> {
                     vectors(self.part::<T>(address..address + len * stride), count * stride);
                 let splat = Vector::splat(simd, element(0));
                 for (index, values) in whole.iter_mut().enumerate() {
-                    let new = source.get(index).map_or(
-                        splat,
-                        #[inline(always)]
-                        |source| widen(simd, source),
-                    );
+                    let new = match source.get(index) {
+                        Some(source) => {
+                            prefetch(source, 2048);
+                            widen(simd, source)
+                        }
+                        None => splat,
+                    };
                     *values = narrow(if adds { widen(simd, values) + new } else { new });
                 }
                 done = count * LANES;
