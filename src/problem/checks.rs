@@ -33,8 +33,10 @@ pub(super) fn numbers(layer: &Layer) -> Result<()> {
 /// `positions` is the length of the first spatial axis, if there is one.
 pub(super) fn lengths(lengths: &Lengths, samples: usize, positions: Option<usize>) -> Result<()> {
     let operand = Operand::Lengths;
-    let positions = positions
-        .ok_or(Error::Unsupported { operand, reason: "need a spatial axis, and there is none" })?;
+    let positions = positions.ok_or(Error::Unsupported {
+        operand,
+        reason: "need instance, batch or group norm of a tensor with a spatial axis",
+    })?;
     let Lengths::Values(values) = lengths else { return Ok(()) };
     if values.len() != samples {
         return Err(Error::Length { operand, expected: samples, actual: values.len() });

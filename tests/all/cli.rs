@@ -147,6 +147,13 @@ fn an_addend_joins_the_input_before_anything_is_rounded() {
         folder.succeed(&format!("{run} --add row.npy"));
         folder.assert_holds("output", &[1.0, -1.0, 1.0, -1.0]);
     }
+    folder.npy("stamps.npy", "<i8", false, "2", bytemuck::bytes_of(&[(1i64 << 60) + 3, 1 << 60]));
+    folder.succeed("run layer --input wide.npy --output y.safetensors --eps 0 --add stamps.npy");
+    folder.assert_holds("output", &[1.0, -1.0, 1.0, -1.0]);
+    folder.npy("huge.npy", "<f8", false, "2, 2", &doubles([3e38; 4]));
+    let refuse = |words| folder.refuse(&format!("run l2 --input huge.npy --output y.npy {words}"));
+    assert!(refuse("--add huge.npy").contains("past the range of f32"));
+    assert!(refuse("--eps 1e14").contains("--eps is too large"));
 }
 
 #[test]

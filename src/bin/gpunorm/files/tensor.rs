@@ -69,8 +69,12 @@ impl Number {
         self.high + self.low
     }
 
-    pub fn plus(self, addend: f64) -> Self {
-        Self { low: self.low + addend, ..self }
+    /// Keeps what the addition rounds away, by Knuth's two-sum.
+    pub fn plus(self, other: Self) -> Self {
+        let high = self.high + other.high;
+        let of_other = high - self.high;
+        let lost = (self.high - (high - of_other)) + (other.high - of_other);
+        Self { high, low: self.low + other.low + if high.is_finite() { lost } else { 0.0 } }
     }
 
     pub fn minus(self, other: Self) -> f64 {

@@ -53,7 +53,7 @@ pub fn exact_sums(
     shapes: &Shapes,
 ) -> impl Iterator<Item = Number> {
     let addend = addend.map(|addend| {
-        let values: Vec<_> = addend.file.numbers().map(Number::value).collect();
+        let values: Vec<_> = addend.file.numbers().collect();
         (values, addend.lined_up(shapes))
     });
     input.numbers().enumerate().map(move |(mut index, number)| {

@@ -173,6 +173,8 @@ impl Job {
         };
         let sets = || Sets::new(kind, &shapes, &input.shape, lengths);
         let numbers = || exact_sums(&input, addend.as_ref(), &shapes);
+        // L2's epsilon stands beside a length, and the others' beside its square.
+        let eps = if matches!(kind, Kind::L2(_)) { eps * eps } else { eps };
         let centred = moves.then(|| centred(numbers, sets(), around, eps)).transpose()?;
         ensure!(
             !(addend.is_some()

@@ -23,7 +23,7 @@ pub struct Args {
     /// A .npy file for the result, or a .safetensors file for all results
     #[arg(long, value_name = "FILE")]
     output: String,
-    /// [C] or [N,C]; for layer, rms and l2, the normalized axes' shape; or any shape that broadcasts
+    /// [C] or [N,C]; for layer, rms and l2, the normalized axes' shape; or the input's shape, with 1 where it does not vary
     #[arg(long, value_name = "T|NUMBER", allow_hyphen_values = true)]
     scale: Option<String>,
     /// Shaped like the scale
