@@ -240,21 +240,6 @@ pub(crate) struct Piece<'a> {
 }
 
 impl Piece<'_> {
-    /// The box that is left with only the first step along the other axes.
-    #[cfg(feature = "cpu")]
-    pub fn along(&self, has: impl Fn(Part) -> bool) -> Self {
-        let parts = self.whole.parts;
-        let dims = std::array::from_fn(|dim| if has(parts[dim]) { self.dims[dim] } else { 1 });
-        Self { dims, size: Axes::of(parts.into_iter().zip(dims).take(self.whole.rank)), ..*self }
-    }
-
-    /// Where it starts along one of the five axes.
-    #[cfg(feature = "cpu")]
-    pub fn origin(&self, part: Part) -> usize {
-        let dims = (0..self.whole.rank).filter(|&dim| self.whole.parts[dim] == part);
-        dims.fold(0, |origin, dim| origin * self.whole.dims[dim] + self.start[dim])
-    }
-
     /// The sets that have elements in the piece.
     pub fn sets(&self) -> Range<usize> {
         let Geometry { scope, rank, dims, parts, .. } = self.whole;

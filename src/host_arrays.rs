@@ -58,6 +58,16 @@ impl<'a> HostArrays<'a> {
         }
     }
 
+    /// Takes the slice of an operand that is read.
+    #[cfg(feature = "cpu")]
+    #[inline]
+    pub fn take<V: bytemuck::Pod>(&mut self, operand: Operand) -> &'a [V] {
+        match self.all[operand as usize] {
+            Some(Bytes::Shared(bytes)) => bytemuck::try_cast_slice(bytes).unwrap_or_default(),
+            _ => self.take_mut(operand),
+        }
+    }
+
     /// Takes a result's slice, and leaves an empty one.
     pub fn take_mut<V: bytemuck::Pod>(&mut self, operand: Operand) -> &'a mut [V] {
         match &mut self.all[operand as usize] {
@@ -85,7 +95,9 @@ impl<'a> HostArrays<'a> {
             self.check_statistics(problem)?;
         }
         let running: &[f32] = self.elements(Operand::RunningVar);
-        match running.iter().position(|&var| var < 0.0) {
+        // Without an early exit, the usual case takes a vector at a time.
+        let has_negative = running.iter().fold(false, |any, &var| any | (var < 0.0));
+        match has_negative.then(|| running.iter().position(|&var| var < 0.0)).flatten() {
             Some(channel) => Err(Error::NegativeVariance { channel, var: running[channel] }),
             None => Ok(()),
         }
@@ -147,7 +159,12 @@ impl<'a> HostArrays<'a> {
         let records: &[Moments] = self.elements(Operand::Statistics);
         // Without padding every set has elements, so an empty record was never filled in.
         let must_be_filled = problem.padding.is_none() && problem.geometry.size.len() > 0;
-        if must_be_filled && records.iter().fold(false, |any, record| any | (record.count == 0)) {
+        let whole = problem.geometry.set_len() as u32;
+        let are_all_whole = records.iter().fold(true, |all, record| all & (record.count == whole));
+        if must_be_filled && are_all_whole && !problem.uses(Operand::GradientSums) {
+            return Ok(());
+        }
+        if must_be_filled && records.iter().any(|record| record.count == 0) {
             let reason = "have a record with no elements; an earlier pass must write them";
             return Err(Error::Unsupported { operand: Operand::Statistics, reason });
         }

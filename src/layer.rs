@@ -48,7 +48,7 @@ pub(crate) enum Kind {
     Axes { normalized: Normalized, measure: Measure },
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Normalized {
     /// This axis and all after it.
     From(isize),
@@ -333,5 +333,68 @@ impl Layer {
             (Operand::BroadcastAddend, self.broadcast_addend.as_ref()),
         ];
         all.into_iter().filter_map(|(operand, param)| Some((operand, param?)))
+    }
+}
+
+#[cfg(feature = "cpu")]
+impl Layer {
+    /// It does not compare how many values the parameters hold.
+    #[inline]
+    pub(crate) fn differs_only_in_values(&self, other: &Self) -> bool {
+        let options = |layer: &Self| {
+            let &Self {
+                eps,
+                scale_offset,
+                addend,
+                sum,
+                addend_gradients,
+                accumulates,
+                activation,
+                residual,
+                running,
+                kind: _,
+                lengths: _,
+                scale: _,
+                bias: _,
+                broadcast_addend: _,
+            } = layer;
+            (
+                [eps, scale_offset].map(f32::to_bits),
+                [addend, sum, addend_gradients, accumulates, residual],
+                activation,
+                running,
+            )
+        };
+        let is_same_kind = match (&self.kind, &other.kind) {
+            (Kind::Instance, Kind::Instance) | (Kind::BatchTraining, Kind::BatchTraining) => true,
+            (Kind::Batch { mean, var }, Kind::Batch { mean: other_mean, var: other_var }) => {
+                mean.differs_only_in_values(other_mean) && var.differs_only_in_values(other_var)
+            }
+            (Kind::Group(groups), Kind::Group(other)) => groups == other,
+            (
+                Kind::Axes { normalized, measure },
+                Kind::Axes { normalized: axes, measure: other },
+            ) => (normalized, measure) == (axes, other),
+            _ => false,
+        };
+        is_same_kind
+            && options(self) == options(other)
+            && self.lengths == other.lengths
+            && self.scale.differs_only_in_values(&other.scale)
+            && self.bias.differs_only_in_values(&other.bias)
+            && match (&self.broadcast_addend, &other.broadcast_addend) {
+                (Some(own), Some(other)) => own.differs_only_in_values(other),
+                (own, other) => own.is_none() && other.is_none(),
+            }
+    }
+
+    pub(crate) fn drop_values(&mut self) {
+        if let Kind::Batch { mean, var } = &mut self.kind {
+            [mean, var].into_iter().for_each(Param::drop_values);
+        }
+        [&mut self.scale, &mut self.bias]
+            .into_iter()
+            .chain(&mut self.broadcast_addend)
+            .for_each(Param::drop_values);
     }
 }

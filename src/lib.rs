@@ -71,7 +71,10 @@ pub use slices::Slices;
 pub use tensor::{Layout, TensorDesc};
 pub use turns::Turns;
 #[cfg(feature = "cpu")]
-pub use {auto::AutoNorm, cpu::CpuNorm};
+pub use {
+    auto::AutoNorm,
+    cpu::{CpuNorm, CpuPrepared},
+};
 
 /// Runs the examples in the manual.
 #[cfg(doctest)]

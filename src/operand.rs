@@ -165,10 +165,27 @@ impl OperandSet {
         self.0 |= 1 << operand as u32;
     }
 
+    #[inline]
+    pub fn iter(self) -> impl Iterator<Item = Operand> + Clone {
+        let mut left = self.0;
+        std::iter::from_fn(move || {
+            let operand = *Operand::ALL.get(left.trailing_zeros() as usize)?;
+            left &= left - 1;
+            Some(operand)
+        })
+    }
+
     /// The first operand that is here and not in `other`.
     #[inline]
     pub fn first_not_in(self, other: Self) -> Option<Operand> {
         Operand::ALL.get((self.0 & !other.0).trailing_zeros() as usize).copied()
+    }
+}
+
+impl FromIterator<Operand> for OperandSet {
+    #[inline]
+    fn from_iter<I: IntoIterator<Item = Operand>>(operands: I) -> Self {
+        Self(operands.into_iter().fold(0, |bits, operand| bits | 1 << operand as u32))
     }
 }
 
@@ -230,11 +247,6 @@ impl<T> OperandMap<T> {
 
     #[inline]
     pub fn iter(&self) -> impl Iterator<Item = (Operand, &T)> + Clone {
-        let mut left = self.keys.0;
-        self.values.iter().map(move |value| {
-            let operand = Operand::ALL[left.trailing_zeros() as usize];
-            left &= left - 1;
-            (operand, value)
-        })
+        self.keys.iter().zip(&self.values)
     }
 }

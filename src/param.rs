@@ -113,6 +113,32 @@ impl Param {
     }
 }
 
+#[cfg(feature = "cpu")]
+impl Param {
+    /// It does not compare how many values there are.
+    #[inline]
+    pub(crate) fn differs_only_in_values(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Scalar(_), Self::Scalar(_)) | (Self::Values(_), Self::Values(_)) => true,
+            (Self::Buffer(own), Self::Buffer(other))
+            | (Self::BufferPerSample(own), Self::BufferPerSample(other)) => own == other,
+            (Self::Shaped(own), Self::Shaped(other)) => {
+                (&own.shape, &own.placement) == (&other.shape, &other.placement)
+                    && own.source.differs_only_in_values(&other.source)
+            }
+            _ => false,
+        }
+    }
+
+    pub(crate) fn drop_values(&mut self) {
+        match self {
+            Self::Values(values) => *values = Arc::default(),
+            Self::Shaped(shaped) => Arc::make_mut(shaped).source.drop_values(),
+            _ => {}
+        }
+    }
+}
+
 impl From<f32> for Param {
     fn from(value: f32) -> Self {
         Self::Scalar(value)
@@ -153,7 +179,7 @@ impl<T: Element, const N: usize> From<[T; N]> for Param {
 /// assert_eq!(y, [-1.0, 1.0, 0.0]);
 /// # Ok::<(), Error>(())
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Lengths {
     /// One length per sample.
     Values(Arc<[u32]>),

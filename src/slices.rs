@@ -2,9 +2,9 @@
 
 use crate::host_arrays::{Bytes, HostArrays};
 use crate::problem::Problem;
-use crate::{
-    DType, Element, Error, GradientSums, Layer, Moments, Operand, Pass, Result, TensorDesc,
-};
+use crate::{DType, Element, Error, GradientSums, Moments, Operand, Result};
+#[cfg(doc)]
+use crate::{Layer, Pass};
 
 /// The arrays of one pass, in host memory. Give exactly those that the layer and the [`Pass`] need.
 ///
@@ -202,17 +202,28 @@ impl<'a, T: Element> Slices<'a, T> {
 
 /// A zeroed output for the one-call `normalize` methods. The input is checked first, so that a
 /// wrong shape cannot ask for a huge allocation.
-pub(crate) fn new_output<T: Element>(
-    layer: &Layer,
-    tensor: &TensorDesc,
-    input: &[T],
-) -> Result<Vec<T>> {
-    let problem = Problem::new(layer, tensor, Pass::Forward)?;
+pub(crate) fn new_output<T: Element>(problem: &Problem, input: &[T]) -> Result<Vec<T>> {
     let (operand, actual) = (Operand::Input, input.len());
     let expected = problem.need(operand).view.extent;
     if actual < expected {
         return Err(Error::Length { operand, expected, actual });
     }
-    bytemuck::try_zeroed_vec(problem.need(Operand::Output).view.extent)
-        .map_err(|()| Error::TooLarge("the output does not fit in memory"))
+    let mut output = bytemuck::try_zeroed_vec(problem.need(Operand::Output).view.extent)
+        .map_err(|()| Error::TooLarge("the output does not fit in memory"))?;
+    #[cfg(target_os = "linux")]
+    ask_for_huge_pages(bytemuck::cast_slice_mut(&mut output));
+    Ok(output)
+}
+
+/// Faulting in small pages takes several times as long as filling them.
+#[cfg(target_os = "linux")]
+#[expect(unsafe_code, reason = "`madvise` takes a pointer")]
+fn ask_for_huge_pages(bytes: &mut [u8]) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let skipped = bytes.as_ptr().align_offset(HUGE_PAGE);
+    let len = bytes.len().saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
+    if len > 0 {
+        // SAFETY: the pages are ours, and this advice changes none of their contents.
+        unsafe { libc::madvise(bytes[skipped..].as_mut_ptr().cast(), len, libc::MADV_HUGEPAGE) };
+    }
 }

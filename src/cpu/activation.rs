@@ -1,9 +1,12 @@
 //! Activations and their derivatives, on vectors.
 
+use std::f32::consts::LOG2_E;
+
 use fearless_simd::prelude::*;
 use fearless_simd::u32x16;
 
-use super::vector::{LANES, Vector};
+use super::block::{Block, each};
+use super::vector::Vector;
 use crate::Activation;
 
 /// The tanh form of GELU is `z * sigmoid(z * (LINEAR + CUBIC * z²))`.
@@ -19,30 +22,33 @@ fn polynomial<S: Simd, const N: usize>(x: Vector<S>, from_highest: [f32; N]) -> 
     sum
 }
 
-/// `exp(x)` for `x <= 0`, to about 3e-7 of the result, and 0 below -80.
+/// `2^x`, to about 2e-7 of the result. It is 0 or infinite near the ends of the range, and anything for NaN.
 #[inline(always)]
-fn exp_of_negative<S: Simd>(x: Vector<S>) -> Vector<S> {
-    // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
-    const ROUNDER: f32 = 12_582_912.0;
-    let shifted = x.mul_add(std::f32::consts::LOG2_E, ROUNDER);
-    let rest = (shifted - ROUNDER).mul_add(-std::f32::consts::LN_2, x);
-    let series = polynomial(rest, [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0]);
-    let power = shifted.bitcast::<u32x16<S>>() << 23u32;
-    x.simd_ge(-80.0)
-        .select((series.bitcast::<u32x16<S>>() + power).bitcast(), Vector::splat(x.simd, 0.0))
+fn exp2<S: Simd>(x: Vector<S>) -> Vector<S> {
+    // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits, here with the exponent's bias.
+    const ROUNDER: f32 = 12_582_912.0 + 127.0;
+    let x = x.max(-127.0).min(128.0);
+    let shifted = x + ROUNDER;
+    let power: Vector<S> = (shifted.bitcast::<u32x16<S>>() << 23u32).bitcast();
+    // The least greatest relative error from -0.5 to 0.5.
+    power
+        * polynomial(
+            x - (shifted - ROUNDER),
+            [1.3264727e-03, 9.671513e-03, 5.5507336e-02, 2.4022242e-01, 6.93147e-01, 1.0],
+        )
 }
 
+/// One over the sigmoid.
 #[inline(always)]
-fn sigmoid<S: Simd>(z: Vector<S>) -> Vector<S> {
-    let small = exp_of_negative(-z.abs());
-    z.simd_ge(0.0).select(Vector::splat(z.simd, 1.0), small) / (small + 1.0)
+fn sigmoid_divisor<S: Simd>(z: Vector<S>) -> Vector<S> {
+    exp2(z * -LOG2_E) + 1.0
 }
 
 /// The normal distribution function and density. The first is Abramowitz and Stegun 26.2.17, which
 /// is off by at most 7.5e-8.
 #[inline(always)]
 fn normal<S: Simd>(z: Vector<S>) -> (Vector<S>, Vector<S>) {
-    let density = exp_of_negative(z * z * -0.5) * 0.398_942_3;
+    let density = exp2(z * z * (-0.5 * LOG2_E)) * 0.398_942_3;
     let t = z.abs().mul_add(0.231_641_9, 1.0).recip();
     let tail = density
         * t
@@ -67,63 +73,70 @@ pub(super) fn bounds(activation: Activation) -> Option<(f32, f32)> {
     }
 }
 
+/// The slope of [`between`]. Infinity is not above an infinite bound.
 #[inline(always)]
-fn activate<S: Simd>(activation: Activation, z: Vector<S>) -> Vector<S> {
+pub(super) fn step<S: Simd>(z: Vector<S>, low: f32, high: f32) -> Vector<S> {
+    (z.simd_gt(low)
+        & (z.simd_lt(high) | z.simd_ge(if high == f32::INFINITY { high } else { f32::NAN })))
+    .select(Vector::splat(z.simd, 1.0), Vector::splat(z.simd, 0.0))
+}
+
+/// Applies an expression to each vector of a block.
+macro_rules! map {
+    ($block:ident, $z:ident => $value:expr) => {
+        each!($block.simd(), index => {
+            let $z = $block.0[index];
+            $value
+        })
+    };
+}
+
+#[inline(always)]
+pub(super) fn activate<S: Simd, const N: usize>(
+    activation: Activation,
+    block: Block<S, N>,
+) -> Block<S, N> {
     match activation {
-        Activation::Identity => z,
-        Activation::Relu => z.simd_lt(0.0).select(Vector::splat(z.simd, 0.0), z),
-        Activation::LeakyRelu(slope) => z.simd_gt(0.0).select(z, z * slope),
-        Activation::Clamp(low, high) => between(z, low, high),
-        Activation::Silu => z * sigmoid(z),
-        Activation::Gelu => z * normal(z).0,
-        Activation::GeluTanh => z * sigmoid(z * (z * z).mul_add(CUBIC, LINEAR)),
+        Activation::Identity => block,
+        Activation::Relu | Activation::Clamp(..) => {
+            let (low, high) = bounds(activation).unwrap_or_default();
+            map!(block, z => between(z, low, high))
+        }
+        Activation::LeakyRelu(slope) => map!(block, z => z.simd_gt(0.0).select(z, z * slope)),
+        Activation::Silu => map!(block, z => z / sigmoid_divisor(z)),
+        Activation::Gelu => map!(block, z => z * normal(z).0),
+        Activation::GeluTanh => {
+            map!(block, z => z / sigmoid_divisor(z * (z * z).mul_add(CUBIC, LINEAR)))
+        }
     }
 }
 
 #[inline(always)]
-fn slope<S: Simd>(activation: Activation, z: Vector<S>) -> Vector<S> {
-    let (zero, one) = (Vector::splat(z.simd, 0.0), Vector::splat(z.simd, 1.0));
+pub(super) fn slope<S: Simd, const N: usize>(
+    activation: Activation,
+    block: Block<S, N>,
+) -> Block<S, N> {
+    let one = Vector::splat(block.simd(), 1.0);
     match activation {
-        Activation::Identity => one,
-        Activation::Relu => z.simd_gt(0.0).select(one, zero),
-        Activation::LeakyRelu(slope) => z.simd_gt(0.0).select(one, Vector::splat(z.simd, slope)),
-        Activation::Clamp(low, high) => (z.simd_gt(low) & z.simd_lt(high)).select(one, zero),
-        Activation::Silu => {
-            let s = sigmoid(z);
-            s * z.mul_add(one - s, 1.0)
+        Activation::Identity => Block([one; N]),
+        Activation::Relu | Activation::Clamp(..) => {
+            let (low, high) = bounds(activation).unwrap_or_default();
+            map!(block, z => step(z, low, high))
         }
-        Activation::Gelu => {
+        Activation::LeakyRelu(slope) => map!(block, z => z.simd_gt(0.0).select(one, one * slope)),
+        Activation::Silu => map!(block, z => {
+            let s = sigmoid_divisor(z).recip();
+            s * z.mul_add(one - s, 1.0)
+        }),
+        Activation::Gelu => map!(block, z => {
             let (distribution, density) = normal(z);
             z.mul_add(density, distribution)
-        }
-        Activation::GeluTanh => {
+        }),
+        Activation::GeluTanh => map!(block, z => {
             // The slope is flat long before z³ overflows.
             let z = between(z, -100.0, 100.0);
-            let s = sigmoid(z * (z * z).mul_add(CUBIC, LINEAR));
+            let s = sigmoid_divisor(z * (z * z).mul_add(CUBIC, LINEAR)).recip();
             s * (z * (one - s)).mul_add((z * z).mul_add(3.0 * CUBIC, LINEAR), 1.0)
-        }
+        }),
     }
-}
-
-/// Replaces each value by its activation or by the activation's slope.
-///
-/// Working on a small block keeps this code out of every kernel that needs it, which would multiply
-/// the time that the crate takes to compile.
-#[inline(never)]
-pub(super) fn activate_block<S: Simd>(
-    simd: S,
-    activation: Activation,
-    slopes: bool,
-    block: &mut [[f32; LANES]],
-) {
-    simd.vectorize(
-        #[inline(always)]
-        || {
-            for values in block {
-                let z = Vector::load_array(simd, *values);
-                if slopes { slope(activation, z) } else { activate(activation, z) }
-                    .store_array(values);
-            }
-        },
-    );
 }

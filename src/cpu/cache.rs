@@ -1,78 +1,53 @@
 //! Cache hints for tensors that are larger than the cache. They do nothing except on x86-64.
-#![cfg_attr(
-    target_arch = "x86_64",
-    expect(unsafe_code, reason = "there is no safe streaming store")
-)]
-#![cfg_attr(
-    not(target_arch = "x86_64"),
-    expect(unused_variables, reason = "there are no hints here")
-)]
+#![expect(unsafe_code, reason = "there is no safe streaming store")]
 
 #[cfg(target_arch = "x86_64")]
-use std::arch::x86_64::{__m256i, _MM_HINT_T1, _mm_prefetch, _mm_sfence, _mm256_stream_si256};
-
-use fearless_simd::Simd;
-
-use super::vector::LANES;
-use crate::Element;
+use std::arch::x86_64::{__m128i, _MM_HINT_T1, _mm_prefetch, _mm_sfence, _mm_stream_si128};
 
 /// Bytes in a cache line.
-const LINE: usize = 64;
+pub(super) const LINE: usize = 64;
 
-/// Starts to fetch what lies `ahead` bytes after a value, whether or not anything does.
+/// What a streaming store writes, and the alignment that it needs.
+pub(super) const STREAMED: usize = 16;
+
+/// Starts to fetch what lies at an address, whether or not anything does.
 #[inline(always)]
-pub(super) fn prefetch<V>(value: &V, ahead: usize) {
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub(super) fn prefetch(address: *const u8) {
     // SAFETY: a prefetch is only a hint, and never faults.
     #[cfg(target_arch = "x86_64")]
     unsafe {
-        _mm_prefetch::<_MM_HINT_T1>(std::ptr::from_ref(value).cast::<i8>().wrapping_add(ahead));
+        _mm_prefetch::<_MM_HINT_T1>(address.cast());
     }
 }
 
 /// Writes memory without first reading it into the cache, as plain stores do. That saves a third of
-/// a copy's traffic. What was written stays borrowed until the fence in `drop`.
-#[derive(Default)]
-pub(super) struct Streamer<'a>(std::marker::PhantomData<std::cell::Cell<&'a mut ()>>);
-
-impl<'a> Streamer<'a> {
-    #[inline(always)]
-    pub fn fill<S: Simd, T: Element>(
-        &self,
-        simd: S,
-        output: &'a mut [[T; LANES]],
-        values: impl Fn(usize) -> [T; LANES],
-    ) {
-        #[cfg(target_arch = "x86_64")]
-        if simd.level().as_avx2().is_some() && output.as_ptr().cast::<__m256i>().is_aligned() {
-            for (index, place) in output.iter_mut().enumerate() {
-                let (values, place) = (values(index), place.as_mut_ptr().cast::<__m256i>());
-                for (half, bytes) in bytemuck::cast_slice::<T, [u8; 32]>(&values).iter().enumerate()
-                {
-                    // SAFETY: the token proves AVX. The 32 bytes are aligned and lie within
-                    // `place`, which nothing else can reach before the fence.
-                    unsafe { _mm256_stream_si256(place.add(half), bytemuck::cast(*bytes)) };
-                }
-            }
+/// a copy's traffic. It takes the first `len` bytes, which are a multiple of [`STREAMED`].
+///
+/// # Safety
+/// The place must be aligned and valid for writes, and nothing may touch it before a [`fence`].
+#[inline(always)]
+pub(super) unsafe fn stream<const N: usize>(bytes: [[u8; STREAMED]; N], len: usize, to: *mut u8) {
+    for (index, &bytes) in bytes.iter().enumerate() {
+        if (index + 1) * STREAMED > len {
             return;
         }
-        for (index, place) in output.iter_mut().enumerate() {
-            *place = values(index);
+        let to = to.wrapping_add(index * STREAMED);
+        // SAFETY: the caller's promise, and SSE2 is part of x86-64.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            _mm_stream_si128(to.cast(), bytemuck::cast::<_, __m128i>(bytes));
+            #[cfg(not(target_arch = "x86_64"))]
+            to.cast::<[u8; STREAMED]>().write(bytes);
         }
     }
 }
 
-#[cfg(target_arch = "x86_64")]
-impl Drop for Streamer<'_> {
-    fn drop(&mut self) {
-        // SAFETY: SSE is part of x86-64.
-        unsafe { _mm_sfence() };
+/// Waits for the streaming stores.
+pub(super) fn fence() {
+    // SAFETY: SSE is part of x86-64.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        _mm_sfence();
     }
-}
-
-/// `len` zeros in `store`, placed so that the one at `index` starts a cache line.
-pub(super) fn aligned_zeros(store: &mut Vec<f32>, len: usize, index: usize) -> &mut [f32] {
-    store.clear();
-    store.resize(len + LANES, 0.0);
-    let skip = store.as_ptr().wrapping_add(index).align_offset(LINE) % LANES;
-    &mut store[skip..][..len]
 }

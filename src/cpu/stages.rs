@@ -1,278 +1,389 @@
-//! Runs the three stages over the tensors, one cluster of pieces at a time, so that the
-//! elementwise stage finds its input in the cache.
+//! Runs the three stages one cluster at a time, so that the later ones find their input in the cache.
 //!
-//! Pieces depend only on the shape, and results are joined in a fixed order, so the bits do not
-//! depend on the number of threads.
-
-use std::borrow::Cow;
-use std::ops::Range;
+//! The moments come from one pass that sums the distances from a pivot, and their squares. That is
+//! accurate if the pivot is within a standard deviation of the mean. The sums themselves show when it
+//! was not, and then they are taken again around the mean. The first pivot is the mean of a sample, or 0
+//! where a sample would cost nearly as much as a second look.
+#![expect(unsafe_code, reason = "it promises that threads keep to their regions")]
 
 use fearless_simd::Level;
 
-use super::backward::{PieceSums, add_sums, piece_gradient_sums, write_gradients};
-use super::forward::{is_plain, write_output, write_plain_output};
-use super::moments::piece_moments;
-use super::parameters::Parameter;
-use super::segments::{Affine, Pattern, Statistics, is_clamped};
-use super::spans::{Context, Results, Sources};
-use super::tensors::Tensors;
-use super::tree::{Subarray, Tree};
-use super::vector::{LANES, dispatch};
-use crate::geometry::{Cut, Part, Piece};
+use super::array::Array;
+use super::buffer::Buffer;
+use super::divide::{Division, SUMMED, Sums};
+use super::grids::Grids;
+use super::kernels::{Backward, Distances, Epilogue, Forward, GradientTerms};
+use super::region::Region;
+use super::schedule::Schedule;
+use super::sets::{Field, Sets};
+use super::threads::Threads;
+use super::tile::Tile;
+use super::transfer::{Transfer, transfer};
+use super::vector::LANES;
+use super::walk::walk;
+use crate::geometry::{MAX_DIMS, Part, PerDim};
 use crate::host_arrays::HostArrays;
-use crate::layer::Measure;
-use crate::moments::WideMoments;
 use crate::problem::Problem;
-use crate::{Element, GradientSums, Moments, Operand};
+use crate::view::View;
+use crate::{Access, DType, Layer, Lengths, Operand};
 
-/// Small enough for the second look at a piece to come from the nearest caches.
-const PIECE_BYTES: usize = 32 << 10;
-/// Work on less than this is not worth another thread.
-const SERIAL_BYTES: usize = 256 << 10;
+/// A constant set at the end of `f32`'s range takes three.
+const MOST_RETRIES: usize = 4;
+/// No sum of 2³² distances overflows with this weight.
+const SHRINK: f32 = 1.0 / (1u64 << 33) as f32;
+/// No distance's square underflows to 0 with this one.
+const MAGNIFY: f32 = (1u128 << 100) as f32;
 
-/// The sums for the gradients of the bias, the scale and the broadcast addend.
-pub(super) type ParameterSums = [Subarray<f64>; 3];
+const SUMMANDS: [Operand; 3] = [Operand::Input, Operand::Addend, Operand::BroadcastAddend];
+const OTHER_SOURCES: [Operand; 4] =
+    [Operand::Scale, Operand::Bias, Operand::Residual, Operand::GradOutput];
+const RESULTS: [Operand; 5] =
+    [Operand::Output, Operand::Sum, Operand::GradInput, Operand::GradAddend, Operand::GradResidual];
 
-fn join_each<const N: usize>(a: [Subarray<f64>; N], b: [Subarray<f64>; N]) -> [Subarray<f64>; N] {
-    let mut b = b.into_iter();
-    a.map(|a| a.join(b.next().unwrap_or_default(), |a, b| a + b))
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Distances { weight: f32 },
+    GradientTerms,
+    Results,
 }
 
-/// The records that are left to write, from some set on. They are empty if nobody wants them.
-pub(super) struct Unwritten<'a> {
-    pub moments: &'a mut [Moments],
-    pub sums: &'a mut [GradientSums],
-    pub first_set: usize,
-}
-
-impl Unwritten<'_> {
-    fn split(self, first_set: usize) -> (Self, Self) {
-        fn halves<V>(all: &mut [V], at: usize) -> (&mut [V], &mut [V]) {
-            all.split_at_mut(at.min(all.len()))
-        }
-        let moments = halves(self.moments, first_set - self.first_set);
-        let sums = halves(self.sums, first_set - self.first_set);
-        (
-            Self { moments: moments.0, sums: sums.0, ..self },
-            Self { moments: moments.1, sums: sums.1, first_set },
-        )
-    }
-}
-
-pub(super) struct Stages<'a, T> {
+/// One call.
+pub(super) struct Job<'a> {
     level: Level,
     problem: &'a Problem,
-    tensors: &'a Tensors<'a>,
-    /// The records that the caller gave, if the pass reads any, or those of a given mean and variance.
-    saved: Cow<'a, [Moments]>,
-    saved_sums: &'a [GradientSums],
-    affine: Affine<Parameter<'a>>,
-    cut: Cut<'a>,
-    serial_pieces: usize,
-    streaming: Option<usize>,
-    element: std::marker::PhantomData<T>,
+    schedule: &'a Schedule,
+    arrays: [Option<Array<'a>>; Operand::COUNT],
+    /// How many of a set's elements are not padding.
+    count: &'a dyn Fn(usize) -> usize,
 }
 
-impl<'a, T: Element> Stages<'a, T> {
-    pub fn new(
-        level: Level,
-        problem: &'a Problem,
-        tensors: &'a Tensors<'a>,
-        arrays: &'a HostArrays,
-    ) -> Self {
-        let size = problem.geometry.size;
-        let mut limit = PIECE_BYTES / size_of::<T>();
-        // Work for each channel has to be spread over many rows, but gradients are summed down a piece
-        // in f32, which bears little more than a hundred of those.
-        match Pattern::of(&problem.geometry) {
-            Pattern::Columns => {
-                let most = if problem.is_backward() { 1 << 15 } else { 1 << 16 };
-                limit = (4 * limit).min(most).max(size.width().min(1 << 14) * 128)
-            }
-            Pattern::Rows if problem.sums_parameters() => {
-                limit = limit.max(size.group.min(1 << 14) * 16).min(size.group.max(LANES) * 128)
-            }
-            _ => {}
-        }
-        let cut = problem.geometry.cut(limit);
-        let parameter = |operand| Parameter::new(problem, arrays, operand);
-        let [scale, bias] = [Operand::Scale, Operand::Bias]
-            .map(|own| parameter(own).expect("every layer has both"));
-        let given = parameter(Operand::Mean).zip(parameter(Operand::Var)).map(|(mean, var)| {
-            let channels = problem.geometry.whole().along(|part| part == Part::Groups);
-            let [mean, var] = [&mean, &var].map(|values| values.values_in(level, &channels, 0));
-            let both = mean.iter().zip(var.iter()).take(size.groups);
-            both.map(|(&pivot, &m2)| Moments { count: 1, pivot, offset: 0.0, m2 }).collect()
-        });
-        let serial_pieces = SERIAL_BYTES / (cut.piece(0).size.len() * size_of::<T>());
-        // While one cluster is written the next is fetched, if the cache has room for both.
-        let cluster_bytes = size.len() / (cut.pieces() / cut.cluster_len()) * size_of::<T>();
-        let ahead = if problem.computes_moments() && cluster_bytes <= SERIAL_BYTES {
-            cluster_bytes
-        } else {
-            2048
-        };
-        Self {
-            level,
-            problem,
-            tensors,
-            saved: given.unwrap_or(arrays.elements(Operand::Statistics).into()),
-            saved_sums: arrays.elements(Operand::GradientSums),
-            affine: Affine { scale, bias },
-            cut,
-            serial_pieces,
-            streaming: tensors.streams().then_some(ahead),
-            element: std::marker::PhantomData,
+/// Runs a pass on arrays that were checked against it, with the parameters that `layer` holds.
+pub(super) fn run(
+    level: Level,
+    problem: &Problem,
+    schedule: &Schedule,
+    layer: &Layer,
+    given: &mut HostArrays,
+) {
+    let is_empty = problem.geometry.size.len() == 0;
+    for desc in problem.needs.values().filter(|desc| desc.access == Access::Write) {
+        if is_empty || SUMMED[1..].contains(&desc.operand) {
+            given.bytes_mut(desc.operand)[..desc.bytes()].fill(0);
         }
     }
-
-    /// Writes all tensors and records.
-    pub fn run(&self, unwritten: Unwritten<'_>) -> ParameterSums {
-        let len = self.cut.cluster_len();
-        let clusters = Tree {
-            serial_len: self.serial_pieces / len,
-            split: |unwritten, cluster| {
-                Unwritten::split(unwritten, self.cut.piece(cluster * len).sets().start)
-            },
-            leaf: |cluster, unwritten| self.cluster(cluster * len..(cluster + 1) * len, unwritten),
-            join: join_each,
-        };
-        clusters.run(0..self.cut.pieces() / len, unwritten)
+    let count = problem.valid_counts().expect("the lengths are on the host");
+    let mut job = Job { level, problem, schedule, arrays: [None; _], count: &count };
+    job.take_arrays(layer, given);
+    if !problem.computes_moments() && problem.running().is_some() {
+        job.follow_given_moments();
     }
-
-    fn reduce<R: Send>(
-        &self,
-        pieces: Range<usize>,
-        leaf: impl Fn(Piece) -> R + Sync,
-        join: impl Fn(R, R) -> R + Sync,
-    ) -> R {
-        let leaf = |index, ()| leaf(self.cut.piece(index));
-        Tree { serial_len: self.serial_pieces, split: |(), _| ((), ()), leaf, join }.run(pieces, ())
+    if is_empty {
+        return;
     }
-
-    /// `staged` is the input of a cluster's only piece, if it had to be staged.
-    fn input<'b>(&'b self, piece: &Piece, staged: Option<&'b [T]>) -> Cow<'b, [T]> {
-        staged.map_or_else(|| self.tensors.read(Operand::Input, piece), Cow::Borrowed)
-    }
-
-    fn moments(&self, pieces: Range<usize>, staged: Option<&[T]>) -> Vec<Moments> {
-        if !self.problem.computes_moments() {
-            return self.saved[self.cut.sets(pieces)].to_vec();
-        }
-        let leaf = |piece: Piece| {
-            let input = self.input(&piece, staged);
-            let values =
-                dispatch!(self.level, simd => piece_moments(simd, self.problem, &piece, &input));
-            Subarray { first: piece.sets().start, values }
-        };
-        let wide = self.reduce(pieces, leaf, |a, b| a.join(b, WideMoments::join));
-        wide.values.into_iter().map(Moments::from).collect()
-    }
-
-    /// The tensors that a piece reads beside its input.
-    fn others(&self, piece: &Piece) -> [Cow<'a, [T]>; 2] {
-        [Operand::Residual, Operand::GradOutput].map(|operand| self.tensors.read(operand, piece))
-    }
-
-    fn with_context<R>(
-        &self,
-        piece: &Piece,
-        input: &[T],
-        [residual, gradient]: &[Cow<[T]>; 2],
-        sets: &Subarray<Statistics>,
-        work: impl FnOnce(Context<'_, T>) -> R,
-    ) -> R {
-        work(Context {
-            problem: self.problem,
-            piece,
-            sources: Sources { input, residual, gradient },
-            sets: &sets.values[piece.sets().start - sets.first..],
-            affine: &self.affine.of(self.level, self.problem, piece),
-            streaming: self.streaming,
+    let mut sums = SUMMED.map(|operand| job.arrays[operand as usize]);
+    // Asking about the pool would start it.
+    let is_serial = problem.geometry.size.len() <= schedule.serial_len;
+    let threads = if is_serial { Threads::Exactly(1) } else { Threads::sharing(schedule.bytes) };
+    // Each cluster has its own sums for its sets.
+    sums[0] = None;
+    // SAFETY: a cluster writes its own elements of tensors, where each has its own address, and a tensor
+    // that is overwritten has the same ones. It writes records only if it holds whole sets.
+    unsafe {
+        job.division(&schedule.cluster, &|region, sums, threads| {
+            job.cluster(region, sums, threads)
         })
+        .run(&Region::whole(&problem.geometry), &sums, threads);
+    }
+}
+
+impl<'a> Job<'a> {
+    #[inline]
+    fn take_arrays<'b: 'a>(&mut self, layer: &'a Layer, given: &mut HostArrays<'b>) {
+        let (problem, mut overwritten) = (self.problem, None);
+        for desc in problem.needs.values() {
+            let (operand, dtype) = (desc.operand, desc.dtype.unwrap_or(DType::F32));
+            self.arrays[operand as usize] = if given.home(operand) != operand {
+                overwritten = Some(());
+                None
+            } else if desc.access == Access::Read {
+                Some(Array::shared(given.take(operand), dtype, &desc.view))
+            } else {
+                let mut array = Array::exclusive(given.take_mut(operand), dtype, &desc.view);
+                array.streams = self.schedule.streams && operand.is_tensor();
+                Some(array)
+            };
+            if let (None, Some(array)) = (desc.dtype, &mut self.arrays[operand as usize]) {
+                *array = array.of_records(&self.schedule.record_strides);
+            }
+        }
+        for desc in overwritten.iter().flat_map(|()| problem.tensors()) {
+            let home = given.home(desc.operand);
+            if let Some(result) =
+                self.arrays[home as usize].as_mut().filter(|_| home != desc.operand)
+            {
+                // Its lines are in the cache already.
+                result.streams = false;
+                self.arrays[desc.operand as usize] = desc.dtype.map(|dtype| result.cast(dtype));
+            }
+        }
+        for (operand, param) in layer.params().filter(|param| !problem.uses(param.0)) {
+            let view = problem.view(operand).unwrap_or(&View::CONSTANT);
+            self.arrays[operand as usize] =
+                Some(Array::shared(bytemuck::cast_slice(param.on_host()), DType::F32, view));
+        }
     }
 
-    fn cluster(&self, pieces: Range<usize>, mut unwritten: Unwritten<'_>) -> ParameterSums {
-        let problem = self.problem;
-        let stages_once = pieces.len() == 1 && self.tensors.stages_input();
-        let staged = stages_once.then(|| self.input(&self.cut.piece(pieces.start), None));
-        let staged = staged.as_deref();
-        let moments = self.moments(pieces.clone(), staged);
-        let kept = std::mem::take(&mut unwritten.moments);
-        kept.iter_mut().zip(&moments).for_each(|(kept, moments)| *kept = *moments);
-        let values = moments.iter().map(|&moments| Statistics::new(moments, problem)).collect();
-        let mut sets = Subarray { first: unwritten.first_set, values };
+    #[inline]
+    fn array(&self, operand: Operand) -> Option<&Array<'a>> {
+        self.arrays[operand as usize].as_ref()
+    }
 
-        let mut sums = PieceSums::default();
-        if problem.sums_parameters() || problem.computes_sums() {
-            let leaf = |piece: Piece| {
-                let sum = |context: Context<'_, T>| dispatch!(self.level, simd => piece_gradient_sums(simd, context));
-                self.with_context(
-                    &piece,
-                    &self.input(&piece, staged),
-                    &self.others(&piece),
-                    &sets,
-                    sum,
-                )
-            };
-            let join = |a: PieceSums, b: PieceSums| PieceSums {
-                sets: a.sets.join(b.sets, add_sums),
-                parameters: join_each(a.parameters, b.parameters),
-            };
-            sums = self.reduce(pieces.clone(), leaf, join);
-        }
-        let kept = std::mem::take(&mut unwritten.sums);
-        if let Some(count_of) = problem.valid_counts().filter(|_| !kept.is_empty()) {
-            for ((kept, &[sum, projection]), set) in
-                kept.iter_mut().zip(&sums.sets.values).zip(sets.first..)
-            {
-                let sum = if problem.centred() { sum as f32 } else { 0.0 };
-                *kept = GradientSums::new(count_of(set) as u32, sum, projection as f32);
-            }
-        }
-        if problem.reaches_input() && !problem.frozen() {
-            for (index, (set, moments)) in sets.values.iter_mut().zip(&moments).enumerate() {
-                let given = self.saved_sums.get(sets.first + index);
-                let [sum, projection] = given.map_or_else(
-                    || sums.sets.values[index],
-                    |given| [given.gradient.into(), given.projection.into()],
-                );
-                let share = match problem.measure() {
-                    Measure::Length => f64::from(!is_clamped(*moments, problem)),
-                    _ => f64::from(moments.count.max(1)).recip(),
-                };
-                set.mean_gradient = if problem.centred() { (sum * share) as f32 } else { 0.0 };
-                set.mean_projection = (projection * share) as f32;
-            }
-        }
+    #[inline]
+    fn division<'b>(
+        &self,
+        part: &'b PerDim,
+        visit: &'b dyn Fn(&Region, &Sums, Threads),
+    ) -> Division<'b> {
+        Division { level: self.level, part, serial_len: self.schedule.serial_len, visit }
+    }
 
-        let mut of_addend = Subarray::default();
+    fn cluster(&self, region: &Region, sums: &Sums, threads: Threads) {
+        let (problem, schedule) = (self.problem, self.schedule);
+        // With padding, a cluster is one sample or the whole batch, so its sets have one count.
+        let count = if problem.frozen() {
+            1
+        } else {
+            (self.count)(region.address(&problem.sets.strides)) as u32
+        };
+        let sets = Sets::new(self.level, problem, region, &schedule.set_dims, count);
+        if problem.padding.is_none() && schedule.is_one_tile(region) {
+            // It is bound, and staged if need be, once for all stages.
+            let tile = schedule.arrange(region);
+            self.stages(&sets, Some(&mut Grids::new(self.level, &tile)), sums, threads);
+        } else {
+            self.stages(&sets, None, sums, threads);
+        }
+    }
+
+    fn stages<'b>(
+        &'b self,
+        sets: &'b Sets,
+        mut grids: Option<&mut Grids<'b>>,
+        &[_, bias, scale, addend]: &Sums<'b>,
+        threads: Threads,
+    ) {
+        let (problem, region) = (self.problem, sets.region);
+        let exchange =
+            |how, field, operand| self.array(operand).map(|array| sets.transfer(how, field, array));
+        let mut run = |stage, sums: &Sums<'b>| match &mut grids {
+            Some(grids) => self.tile(stage, grids, sets, sums),
+            None => self.tiles(stage, sets, sums, threads),
+        };
+        let of_sets = Some(sets.array(Field::Sum, 2));
+
+        if problem.computes_moments() {
+            self.moments(region, sets, |weight| {
+                run(Stage::Distances { weight }, &[of_sets, None, None, None])
+            });
+            exchange(Transfer::Scatter, Field::Count, Operand::Statistics);
+            self.update_running(sets, |array| array);
+        } else if problem.frozen() {
+            exchange(Transfer::Gather, Field::Pivot, Operand::Mean);
+            exchange(Transfer::Gather, Field::M2, Operand::Var);
+        } else {
+            exchange(Transfer::Gather, Field::Count, Operand::Statistics);
+            sets.share_by_count();
+        }
+        sets.close_statistics();
+
+        if problem.computes_sums() || problem.sums_parameters() {
+            run(
+                Stage::GradientTerms,
+                &[of_sets.filter(|_| problem.computes_sums()), bias, scale, None],
+            );
+        }
+        if problem.computes_sums() && problem.uses(Operand::GradientSums) {
+            sets.close_gradient_sums();
+            exchange(Transfer::Scatter, Field::SummedCount, Operand::GradientSums);
+        }
+        if self.is_through_statistics() {
+            exchange(Transfer::Gather, Field::SummedCount, Operand::GradientSums);
+            sets.close_gradients();
+        }
         if problem.uses(Operand::Output)
             || problem.uses(Operand::GradResidual)
             || problem.reaches_input()
         {
-            let leaf = |piece: Piece| {
-                let others = self.others(&piece);
-                self.tensors.write(&piece, self.input(&piece, staged), |input, results| {
-                    self.with_context(&piece, input, &others, &sets, |context| {
-                        self.write(context, results)
-                    });
-                })
-            };
-            of_addend = self.reduce(pieces, leaf, |a, b| a.join(b, |a, b| a + b));
+            run(Stage::Results, &[None, None, None, addend]);
         }
-        let [of_bias, of_scale] = sums.parameters;
-        [of_bias, of_scale, of_addend]
     }
 
-    fn write(&self, context: Context<'_, T>, results: Results<'_, T>) {
-        let layer = &self.problem.layer;
-        if self.problem.is_backward() {
-            dispatch!(self.level, simd => write_gradients(simd, context, results))
-        } else if is_plain(layer) {
-            dispatch!(self.level, simd => write_plain_output(simd, context, results))
-        } else {
-            dispatch!(self.level, simd => write_output(simd, context, results))
+    /// `view` gives an array the strides of the sets' region.
+    #[inline]
+    fn update_running(&self, sets: &Sets, view: impl Fn(Array<'a>) -> Array<'a>) {
+        let Some(running) = self.problem.running() else { return };
+        let transfer = |how| {
+            for (operand, field) in [
+                (Operand::RunningMean, Field::RunningMean),
+                (Operand::RunningVar, Field::RunningVar),
+            ] {
+                self.array(operand).inspect(|&&array| sets.transfer(how, field, &view(array)));
+            }
+        };
+        transfer(Transfer::Gather);
+        sets.update_running(running);
+        transfer(Transfer::Scatter);
+    }
+
+    /// Updates the running statistics from given ones, for which the tensor may even be empty.
+    fn follow_given_moments(&self) {
+        const LIST: [PerDim; 2] = [[1; MAX_DIMS], [4; MAX_DIMS]];
+        let Some(given) =
+            self.array(Operand::Statistics).filter(|_| self.problem.geometry.sets() > 0)
+        else {
+            return;
+        };
+        let list = Region { rank: 1, start: [0; _], size: [self.problem.geometry.sets(); _] };
+        let visit = |region: &Region, _: &Sums, _| {
+            let sets = Sets::new(self.level, self.problem, region, &[0], 0);
+            sets.transfer(Transfer::Gather, Field::Count, &given.of_records(&LIST[1]));
+            self.update_running(&sets, |array| array.with_strides(&LIST[0]));
+        };
+        // SAFETY: each part writes the values of its own sets.
+        unsafe { self.division(&[1024; _], &visit).run(&list, &[None; _], Threads::Exactly(1)) };
+    }
+
+    #[inline]
+    fn is_through_statistics(&self) -> bool {
+        self.problem.reaches_input() && !self.problem.frozen()
+    }
+
+    /// `sum` adds up the distances with a weight.
+    #[inline]
+    fn moments(&self, region: &Region, sets: &Sets, mut sum: impl FnMut(f32)) {
+        let problem = self.problem;
+        if self.schedule.samples {
+            let (sample, count) = self.schedule.sample(region);
+            let sums = [Some(sets.array(Field::Sum, 2)), None, None, None];
+            self.tile(
+                Stage::Distances { weight: 1.0 },
+                &mut Grids::new(self.level, &sample),
+                sets,
+                &sums,
+            );
+            sets.centre_on_sample(count);
+            sets.clear_sums();
+        }
+        sum(1.0);
+        let mut sum_again = |weight| {
+            sets.clear_sums();
+            sum(weight);
+        };
+        let mut has_shrunk = false;
+        for _ in 0..if problem.centred() { MOST_RETRIES } else { 0 } {
+            let found = sets.recentre();
+            if found.has_overflowed && !std::mem::replace(&mut has_shrunk, true) {
+                sum_again(SHRINK);
+                sets.recentre_overflowed(SHRINK);
+            } else if !found.has_moved {
+                break;
+            }
+            sum_again(1.0);
+        }
+        sets.close_moments();
+        if problem.has_tiny_eps() {
+            sum_again(MAGNIFY);
+            sets.mark_lost_spread();
+        }
+    }
+
+    fn tiles(&self, stage: Stage, sets: &Sets, sums: &Sums, threads: Threads) {
+        let visit = |region: &Region, sums: &Sums, _| {
+            let [valid, padding] = self.part_from_padding(region);
+            if let Some(valid) = valid {
+                self.schedule.tiles(&valid, |tile| {
+                    self.tile(stage, &mut Grids::new(self.level, tile), sets, sums)
+                });
+            }
+            if let Some(padding) = padding.filter(|_| stage == Stage::Results) {
+                self.zero_results(&padding);
+            }
+        };
+        // SAFETY: a tile writes its own elements of tensors, and reads fields that are not sums.
+        unsafe { self.division(&self.schedule.tile, &visit).run(sets.region, sums, threads) };
+    }
+
+    /// The valid part of a region within one sample, and the rest.
+    fn part_from_padding(&self, region: &Region) -> [Option<Region>; 2] {
+        let problem = self.problem;
+        let (Some(Lengths::Values(lengths)), Some(padding)) =
+            (&problem.layer.lengths, &problem.padding)
+        else {
+            return [Some(*region), None];
+        };
+        let sample = (0..region.rank).find(|&dim| problem.geometry.parts[dim] == Part::Samples);
+        let length = lengths[sample.map_or(0, |dim| region.start[dim])] as usize;
+        let Some(dim) = padding.position.strides.iter().position(|&stride| stride != 0) else {
+            return [(length > 0).then_some(*region), (length == 0).then_some(*region)];
+        };
+        let valid = length.saturating_sub(region.start[dim]).min(region.size[dim]);
+        region.split(dim, valid).map(|part| (part.size[dim] > 0).then_some(part))
+    }
+
+    fn zero_results(&self, region: &Region) {
+        let tile = Tile::flat(region, 0..region.rank);
+        let zeros = Buffer::zeroed(region.len().div_ceil(LANES));
+        for array in RESULTS.into_iter().filter_map(|operand| self.array(operand)) {
+            transfer(self.level, Transfer::Scatter, array, &tile, [0, 0, 1], zeros.lines());
+        }
+    }
+
+    fn tile<'b>(&self, stage: Stage, grids: &mut Grids<'b>, sets: &'b Sets, sums: &Sums<'b>)
+    where
+        'a: 'b,
+    {
+        let (schedule, epilogue) = (self.schedule, Epilogue::new(&self.problem.layer));
+        let ahead =
+            schedule.ahead(sets.region, &self.problem.geometry.dims, stage == Stage::Results);
+        let (direction, prefetches) = (schedule.direction, ahead.is_some());
+        let mut keep = |operands: &[Operand]| {
+            for &operand in operands {
+                if let Some(array) = self.array(operand) {
+                    grids.keep(operand, array, ahead);
+                }
+            }
+        };
+        keep(&SUMMANDS);
+        let through_statistics = self.is_through_statistics();
+        let fields = match stage {
+            Stage::Distances { .. } => 1,
+            Stage::Results if self.problem.is_backward() => 5,
+            _ => 3,
+        };
+        if fields > 1 {
+            keep(&OTHER_SOURCES);
+        }
+        if stage == Stage::Results {
+            keep(&[Operand::GradSum]);
+            for operand in RESULTS {
+                if let Some(array) = self.array(operand) {
+                    grids.bind(operand, array, Transfer::Scatter);
+                }
+            }
+        }
+        grids.bind(Operand::Statistics, &sets.array(Field::Centre, fields), Transfer::Gather);
+        for (operand, array) in SUMMED.into_iter().zip(sums) {
+            if let Some(array) = array {
+                grids.bind(operand, array, Transfer::Add);
+            }
+        }
+        match stage {
+            Stage::Distances { weight } => walk(Distances { weight }, grids, direction, prefetches),
+            Stage::GradientTerms => walk(GradientTerms(epilogue), grids, direction, prefetches),
+            _ if self.problem.is_backward() => {
+                walk(Backward { epilogue, through_statistics }, grids, direction, prefetches);
+            }
+            _ => walk(Forward(epilogue), grids, direction, prefetches),
         }
     }
 }

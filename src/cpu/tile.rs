@@ -1,80 +1,83 @@
-//! Coefficients for each element of a tile, where they change within a vector.
+//! Arranges a region as layers of rows, which is all that kernels know of shapes.
 
-use super::cache::aligned_zeros;
-use super::segments::Statistics;
-use super::vector::{Cyclic, LANES};
-use crate::geometry::Piece;
+use smallvec::SmallVec;
 
-/// The five fields of [`Statistics`], the scale and the bias.
-pub(super) const ARRAYS: usize = 7;
-/// The most elements in a tile of short segments.
-pub(super) const SHORT_TILE: usize = 512;
+use super::region::Region;
+use crate::geometry::PerDim;
 
-/// The length of the rows in which a columns segment is walked: whole pixels, and if that is not
-/// too long, enough whole vectors to keep the loop over them busy.
-pub(super) fn tile_len(piece: &Piece) -> usize {
-    let (channels, pixels) = (piece.size.channels(), piece.size.outer);
-    let whole_vectors = LANES >> channels.trailing_zeros().min(LANES.ilog2());
-    let least = if channels * whole_vectors <= 2048 || pixels >= 128 { whole_vectors } else { 1 };
-    // Setting a tile up costs as much as using it several times.
-    channels
-        * 256usize.div_ceil(channels).min(pixels.div_ceil(16)).next_multiple_of(least).min(pixels)
+/// Takes `size` steps along a dim, each `step` long.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct TileAxis {
+    pub dim: usize,
+    pub size: usize,
+    pub step: usize,
+    /// Whether it counts [`LAYERS`], [`ROWS`] or [`COLUMNS`].
+    pub level: usize,
 }
 
+pub(super) const LAYERS: usize = 0;
+pub(super) const ROWS: usize = 1;
+pub(super) const COLUMNS: usize = 2;
+
+#[derive(Clone, Debug)]
 pub(super) struct Tile {
-    values: Vec<f32>,
-    folds: bool,
+    pub region: Region,
+    /// From the innermost. None has a size of 1.
+    pub axes: SmallVec<[TileAxis; 5]>,
+    /// How many layers, rows and columns there are.
+    pub shape: [usize; 3],
+}
+
+/// How an array lies in a tile.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Placement {
+    /// From one layer, row and column to the next. It is 0 only where all strides of that level are.
+    pub strides: [usize; 3],
+    /// Those strides tell all, and the columns are contiguous or all the same.
+    pub is_regular: bool,
+    /// How far the last element is from the first.
+    pub reach: usize,
 }
 
 impl Tile {
-    /// With `folds`, the scale and the bias are part of the statistics, and nothing else is needed.
-    pub fn new(folds: bool) -> Self {
-        Self { values: Vec::new(), folds }
+    /// A tile of one element, to which axes are added.
+    #[inline]
+    pub fn at(region: &Region) -> Self {
+        Self { region: *region, axes: SmallVec::new(), shape: [1; 3] }
     }
 
-    pub const fn used(folds: bool) -> usize {
-        if folds { 3 } else { ARRAYS }
+    /// One row of a region's elements along these dims, from the outermost.
+    #[inline]
+    pub fn flat(region: &Region, dims: impl DoubleEndedIterator<Item = usize>) -> Self {
+        let mut tile = Self::at(region);
+        dims.rev().for_each(|dim| tile.push(COLUMNS, dim, region.size[dim], 1));
+        tile
     }
 
-    /// Arrays of `len` zeros, aligned at index `aligned`. Those that are not used are empty.
-    #[inline(always)]
-    pub fn arrays(&mut self, len: usize, aligned: usize) -> [&mut [f32]; ARRAYS] {
-        let stride = len.next_multiple_of(LANES);
-        let all = aligned_zeros(&mut self.values, Self::used(self.folds) * stride, aligned);
-        let mut arrays = all.chunks_exact_mut(stride).map(|array| &mut array[..len]);
-        std::array::from_fn(|_| arrays.next().unwrap_or_default())
+    /// Adds an axis outside those that are there. The rows have only one, and the layers take any more.
+    #[inline]
+    pub fn push(&mut self, level: usize, dim: usize, size: usize, step: usize) {
+        let level = if level == ROWS && self.shape[ROWS] > 1 { LAYERS } else { level };
+        if size > 1 {
+            self.shape[level] *= size;
+            self.axes.push(TileAxis { dim, size, step, level });
+        }
     }
 
-    /// Lays out the arrays of a columns segment from each channel's number and statistics.
-    #[inline(always)]
-    pub fn fill(
-        &mut self,
-        piece: &Piece,
-        sets: &[Statistics],
-        aligned: usize,
-        of: impl Fn(usize, Statistics) -> [f32; ARRAYS],
-    ) -> [Cyclic<'_>; ARRAYS] {
-        let (size, used) = (piece.size, Self::used(self.folds));
-        let mut arrays = self.arrays(tile_len(piece) + LANES, aligned);
-        let each_channels_set =
-            sets[..size.groups].iter().flat_map(|set| std::iter::repeat_n(*set, size.group));
-        each_channels_set.enumerate().for_each(|(channel, set)| {
-            for (array, value) in arrays.iter_mut().zip(of(channel, set)).take(used) {
-                array[channel] = value;
+    #[inline]
+    pub fn placement(&self, strides: &PerDim) -> Placement {
+        let mut own = Placement { is_regular: true, ..Placement::default() };
+        let (mut level, mut next) = (usize::MAX, 0);
+        for axis in &self.axes {
+            let stride = strides[axis.dim] * axis.step;
+            own.is_regular &= axis.level != level || stride == next;
+            if own.strides[axis.level] == 0 {
+                own.strides[axis.level] = stride;
             }
-        });
-        arrays.map(|array| {
-            repeat_start(array, size.channels());
-            Cyclic(array)
-        })
-    }
-}
-
-/// Fills a slice with copies of its first `len` values.
-pub(super) fn repeat_start(values: &mut [f32], mut len: usize) {
-    while len < values.len() {
-        let more = len.min(values.len() - len);
-        values.copy_within(..more, len);
-        len += more;
+            own.reach += stride * (axis.size - 1);
+            (level, next) = (axis.level, stride * axis.size);
+        }
+        own.is_regular &= own.strides[COLUMNS] <= 1;
+        own
     }
 }

@@ -1,293 +1,309 @@
-//! Moves 16 elements at a time between slices of any storage type and `f32` vectors.
+//! Moves up to 16 elements at a time between memory of any storage type and `f32` vectors.
 //!
 //! Everything that touches a vector is `#[inline(always)]`, so that it is compiled into the caller
-//! that has the instruction set enabled. wasm32 has no need of that, and there the largest
-//! functions are left to the compiler, or a debug build would take minutes.
+//! that has the instruction set enabled.
+#![expect(unsafe_code, reason = "it loads and stores through pointers")]
 
 use fearless_simd::prelude::*;
-use fearless_simd::{f32x16, u16x16, u32x16};
+use fearless_simd::{f32x16, mask32x16, u16x16, u16x32};
 use half::slice::HalfFloatSliceExt;
 
-use crate::{DType, Element};
+use super::cache::{STREAMED, stream};
+#[cfg(target_arch = "x86_64")]
+use super::x86;
+use crate::{DType, Element, f16};
 
 pub(super) const LANES: usize = 16;
 
 pub(super) type Vector<S> = f32x16<S>;
 
+pub(super) type Pair<S> = [Vector<S>; 2];
+
 /// Like `fearless_simd::dispatch!`, without a copy of every kernel for SSE4.2, which gains nothing.
+/// In the kernel, `VECTORS` is how many of them to take at once, and `HAS_PLAIN` is [`has_plain`].
 macro_rules! dispatch {
     ($level:expr, $simd:ident => $kernel:expr) => {{
         #[cfg(target_arch = "x86_64")]
         'dispatch: {
-            dispatch!(@try 'dispatch, $level.as_avx512(), $simd => $kernel);
-            dispatch!(@try 'dispatch, $level.as_avx2(), $simd => $kernel);
-            let $simd = $level.as_sse2().expect("SSE2 is part of x86-64");
-            $kernel
+            dispatch!(@try 'dispatch, $level.as_avx512(), 4, true, $simd => $kernel);
+            dispatch!(@try 'dispatch, $level.as_avx2(), 2, true, $simd => $kernel);
+            dispatch!(@try 'dispatch, $level.as_sse2(), 2, false, $simd => $kernel);
+            unreachable!("SSE2 is part of x86-64")
         }
         #[cfg(not(target_arch = "x86_64"))]
         {
+            dispatch!(@constants 2, cfg!(target_arch = "aarch64"));
             fearless_simd::dispatch!($level, $simd => $kernel)
         }
     }};
-    (@try $label:lifetime, $token:expr, $simd:ident => $kernel:expr) => {
+    (@try $label:lifetime, $token:expr, $vectors:expr, $has_plain:expr, $simd:ident => $kernel:expr) => {
         if let Some($simd) = $token {
+            dispatch!(@constants $vectors, $has_plain);
             break $label fearless_simd::Simd::vectorize($simd, #[inline(always)] || $kernel);
         }
+    };
+    (@constants $vectors:expr, $has_plain:expr) => {
+        #[allow(dead_code)]
+        const VECTORS: usize = $vectors;
+        #[allow(dead_code)]
+        const HAS_PLAIN: bool = $has_plain;
     };
 }
 pub(super) use dispatch;
 
-/// One vector's worth of a span.
+/// Whether plain variants of the kernels are worth the time that they take to compile.
+#[inline]
+pub(super) fn has_plain(level: fearless_simd::Level) -> bool {
+    dispatch!(level, _simd => HAS_PLAIN)
+}
+
+/// Some lanes from the first on, with a bit for each. It has up to four vectors' worth.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Mask(u64);
+
+impl Mask {
+    #[inline(always)]
+    pub fn first(len: usize) -> Self {
+        Self(if len < 64 { (1 << len) - 1 } else { u64::MAX })
+    }
+
+    /// The lanes that follow some vectors.
+    #[inline(always)]
+    pub fn after(self, index: usize) -> Self {
+        Self(self.0 >> (index * LANES))
+    }
+
+    /// The bits of the first `lanes`.
+    #[inline(always)]
+    pub fn bits(self, lanes: usize) -> u64 {
+        self.0 & Self::first(lanes).0
+    }
+
+    /// The first vector's lanes from `chosen`, and the others from `other`.
+    #[inline(always)]
+    pub fn select<S: Simd>(self, chosen: Vector<S>, other: Vector<S>) -> Vector<S> {
+        mask32x16::from_bitmask(chosen.simd, self.bits(LANES)).select(chosen, other)
+    }
+}
+
+/// The bits in a vector register. As a constant, it keeps code for other processors from being compiled.
+const fn register_bits<S: Simd>() -> usize {
+    size_of::<S::f32s>() * 8
+}
+
+/// Reads some lanes. The others are 0.
 ///
-/// A span's last place overlaps the one before, which is far cheaper than a partial vector. Only a
-/// span shorter than a vector has lanes that do not exist.
-#[derive(Clone, Copy)]
-pub(super) struct Place {
-    at: usize,
-    /// The lanes that exist and that no earlier place covered.
-    fresh: (usize, usize),
-}
-
-/// The place for what is left of a span after its whole vectors, if anything is.
+/// # Safety
+/// Those elements must be valid for reads. They need not be aligned.
 #[inline(always)]
-pub(super) fn remainder(len: usize) -> Option<Place> {
-    (!len.is_multiple_of(LANES)).then(|| Place::nth(len / LANES, len))
-}
-
-/// The first `count` whole vectors of a slice. Indexing these below `count` needs no check.
-#[inline(always)]
-pub(super) fn vectors<T>(values: &[T], count: usize) -> &[[T; LANES]] {
-    &values.as_chunks().0[..count]
-}
-
-impl Place {
-    #[inline(always)]
-    pub fn nth(index: usize, span_len: usize) -> Self {
-        let at = (index * LANES).min(span_len.saturating_sub(LANES));
-        Self { at, fresh: (index * LANES - at, span_len.min(LANES)) }
-    }
-
-    #[cfg_attr(not(target_arch = "wasm32"), inline(always))]
-    pub fn load<S: Simd, T: Element>(self, simd: S, span: &[T]) -> Vector<S> {
-        let mut short;
-        let values = match span.get(self.at..self.at + LANES) {
-            Some(whole) => whole,
-            None => {
-                short = [T::zeroed(); LANES];
-                for lane in short_lanes(span.len()) {
-                    short[lane] = span[lane];
-                }
-                &short
-            }
-        };
-        widen(simd, values)
-    }
-
-    #[cfg_attr(not(target_arch = "wasm32"), inline(always))]
-    pub fn store<S: Simd, T: Element>(self, value: Vector<S>, span: &mut [T]) {
-        match span.get_mut(self.at..self.at + LANES) {
-            Some(whole) => whole.copy_from_slice(&narrow(value)),
-            None => {
-                // Shared with the other arm, this would put every vector on the stack first.
-                let values = narrow(value);
-                for lane in short_lanes(span.len()) {
-                    span[lane] = values[lane];
-                }
-            }
+pub(super) unsafe fn load<S: Simd, T: Element>(simd: S, from: *const T, mask: Mask) -> Vector<S> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if const { size_of::<T>() == 4 } {
+            Vector::load_array(simd, read_lanes(simd, from.cast(), mask))
+        } else {
+            let halves = u16x16::load_array(simd, read_lanes(simd, from.cast(), mask));
+            widen::<S, T>(halves.combine(halves))[0]
         }
     }
-
-    /// Zeroes the lanes that are repeated or do not exist.
-    #[cfg_attr(not(target_arch = "wasm32"), inline(always))]
-    pub fn fresh<S: Simd>(self, value: Vector<S>) -> Vector<S> {
-        const LANE: [f32; LANES] =
-            [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
-        let lane = Vector::load_array(value.simd, LANE);
-        let is_fresh = lane.simd_ge(f32::from(self.fresh.0 as u8))
-            & lane.simd_lt(f32::from(self.fresh.1 as u8));
-        is_fresh.select(value, Vector::splat(value.simd, 0.0))
-    }
-
-    /// Adds a vector that went through [`fresh`](Self::fresh) to per-lane sums.
-    #[cfg_attr(not(target_arch = "wasm32"), inline(always))]
-    pub fn add_to<S: Simd>(self, value: Vector<S>, sums: &mut [f32]) {
-        self.store(self.load(value.simd, sums) + value, sums);
-    }
 }
 
-/// For each lane, an element of a span that is shorter than a vector.
+/// The same for two vectors, which fill a cache line in a 16-bit type.
 ///
-/// A call, even to `memcpy`, would push the surrounding loop's vectors out of their registers, and
-/// unrolling would bloat every kernel. The clamp prevents the one, and `black_box` the other.
+/// # Safety
+/// As for [`load`].
 #[inline(always)]
-fn short_lanes(len: usize) -> impl Iterator<Item = usize> {
-    (0..std::hint::black_box(LANES)).map(move |lane| lane.min(len - 1) % LANES)
-}
-
-/// A coefficient along a span: one number, or one for each element.
-pub(super) trait Coefficient: Copy {
-    fn at<S: Simd>(self, simd: S, place: Place) -> Vector<S>;
-
-    /// Vectors after which the values repeat. `vectors` looks up no more than this.
-    #[inline(always)]
-    fn period(self) -> usize {
-        usize::MAX
-    }
-
-    /// Looks up `count` whole vectors from element `start` on, without the checks of `at`.
-    fn vectors<S: Simd>(self, simd: S, start: usize, count: usize) -> impl Fn(usize) -> Vector<S>;
-}
-
-impl Coefficient for f32 {
-    #[inline(always)]
-    fn at<S: Simd>(self, simd: S, _: Place) -> Vector<S> {
-        Vector::splat(simd, self)
-    }
-
-    #[inline(always)]
-    fn vectors<S: Simd>(self, simd: S, _: usize, _: usize) -> impl Fn(usize) -> Vector<S> {
-        #[inline(always)]
-        move |_| Vector::splat(simd, self)
-    }
-}
-
-impl Coefficient for &[f32] {
-    #[inline(always)]
-    fn at<S: Simd>(self, simd: S, place: Place) -> Vector<S> {
-        place.load(simd, self)
-    }
-
-    #[inline(always)]
-    fn vectors<S: Simd>(self, simd: S, start: usize, count: usize) -> impl Fn(usize) -> Vector<S> {
-        let vectors = vectors(&self[start..], count);
-        #[inline(always)]
-        move |index| Vector::load_array_ref(simd, &vectors[index])
-    }
-}
-
-/// Values that repeat. The slice holds one period, and the first vector again.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Cyclic<'a>(pub &'a [f32]);
-
-impl Coefficient for Cyclic<'_> {
-    #[inline(always)]
-    fn at<S: Simd>(self, simd: S, place: Place) -> Vector<S> {
-        let period = self.0.len() - LANES;
-        let at = if place.at < period { place.at } else { place.at % period };
-        Vector::from_slice(simd, &self.0[at..at + LANES])
-    }
-
-    #[inline(always)]
-    fn period(self) -> usize {
-        (self.0.len() - LANES).div_ceil(LANES)
-    }
-
-    #[inline(always)]
-    fn vectors<S: Simd>(self, simd: S, start: usize, count: usize) -> impl Fn(usize) -> Vector<S> {
-        self.0.vectors(simd, start, count)
-    }
-}
-
-#[inline(always)]
-pub(super) fn widen<S: Simd, T: Element>(simd: S, values: &[T]) -> Vector<S> {
-    match T::DTYPE {
-        DType::F32 => Vector::from_slice(simd, bytemuck::cast_slice(values)),
-        DType::BF16 => {
-            let (low, high) = u16x16::from_slice(simd, bytemuck::cast_slice(values)).widen();
-            (low.combine(high) << 16u32).bitcast()
+pub(super) unsafe fn load_pair<S: Simd, T: Element>(
+    simd: S,
+    from: *const T,
+    mask: Mask,
+) -> Pair<S> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if const { size_of::<T>() == 4 } {
+            [load(simd, from, mask), load(simd, from.wrapping_add(LANES), mask.after(1))]
+        } else {
+            widen::<S, T>(u16x32::load_array(simd, read_lanes(simd, from.cast(), mask)))
         }
-        DType::F16 => {
-            #[cfg(target_arch = "x86_64")]
-            if let Some(wide) = x86::widen(simd, bytemuck::cast_slice(values)) {
-                return wide;
+    }
+}
+
+/// # Safety
+/// The element must be valid for reads. It need not be aligned.
+#[inline(always)]
+pub(super) unsafe fn load_one<T: Element>(from: *const T) -> f32 {
+    // SAFETY: the caller's promise.
+    let value = unsafe { from.read_unaligned() };
+    // A call would push the surrounding loop's vectors out of their registers.
+    if const { matches!(T::DTYPE, DType::F16) } {
+        bytemuck::cast::<T, f16>(value).to_f32_const()
+    } else {
+        value.into()
+    }
+}
+
+/// # Safety
+/// The element must be valid for reads and writes. It need not be aligned.
+#[inline(always)]
+pub(super) unsafe fn add_one(to: *mut f32, term: f32) {
+    // SAFETY: the caller's promise.
+    unsafe { to.write_unaligned(to.read_unaligned() + term) };
+}
+
+/// Writes some lanes.
+///
+/// # Safety
+/// Those elements must be valid for writes. They need not be aligned.
+#[inline(always)]
+pub(super) unsafe fn store<S: Simd, T: Element>(value: Vector<S>, to: *mut T, mask: Mask) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if const { size_of::<T>() == 4 } {
+            write_lanes(value.simd, *value.as_array(), to.cast(), mask);
+        } else {
+            write_lanes(
+                value.simd,
+                *narrow::<S, T>([value; 2]).split().0.as_array(),
+                to.cast(),
+                mask,
+            );
+        }
+    }
+}
+
+/// The same for two vectors, or else `streamed` lanes go past the cache.
+///
+/// # Safety
+/// As for [`store`], or else for [`stream`].
+#[inline(always)]
+pub(super) unsafe fn store_pair<S: Simd, T: Element>(
+    pair: Pair<S>,
+    to: *mut T,
+    mask: Mask,
+    streamed: Option<usize>,
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if const { size_of::<T>() == 2 } {
+            let halves = *narrow::<S, T>(pair).as_array();
+            match streamed {
+                Some(len) => {
+                    stream(bytemuck::cast::<_, [[u8; STREAMED]; 4]>(halves), len * 2, to.cast())
+                }
+                None => write_lanes(pair[0].simd, halves, to.cast(), mask),
             }
-            let mut wide = [0.0; LANES];
-            bytemuck::cast_slice::<T, half::f16>(values).convert_to_f32_slice(&mut wide);
-            Vector::load_array(simd, wide)
+        } else if let Some(len) = streamed {
+            let singles = [*pair[0].as_array(), *pair[1].as_array()];
+            stream(bytemuck::cast::<_, [[u8; STREAMED]; 8]>(singles), len * 4, to.cast());
+        } else {
+            store(pair[0], to, mask);
+            store(pair[1], to.wrapping_add(LANES), mask.after(1));
         }
     }
 }
 
 #[inline(always)]
-pub(super) fn narrow<S: Simd, T: Element>(value: Vector<S>) -> [T; LANES] {
-    let mut values = [T::zeroed(); LANES];
-    match T::DTYPE {
-        DType::F32 => value.store_slice(bytemuck::cast_slice_mut(&mut values)),
-        DType::BF16 => {
-            // Rounding to nearest even could carry a NaN into infinity or zero.
-            let bits: u32x16<S> = value.bitcast();
-            let rounded = (bits + 0x7fff + ((bits >> 16u32) & 1)) >> 16u32;
-            let (low, high) =
-                value.is_nan().select(u32x16::splat(value.simd, 0x7fc0), rounded).split();
-            low.narrow(high).store_slice(bytemuck::cast_slice_mut(&mut values));
-        }
-        DType::F16 => {
+unsafe fn read_lanes<S: Simd, T: bytemuck::Pod, const LEN: usize>(
+    _: S,
+    from: *const T,
+    mask: Mask,
+) -> [T; LEN] {
+    // SAFETY: each way reads only the mask's elements, and only AVX-512 has such wide registers.
+    unsafe {
+        if const { cfg!(target_arch = "x86_64") && register_bits::<S>() == 512 } {
             #[cfg(target_arch = "x86_64")]
-            if let Some(halves) = x86::narrow(value) {
-                halves.store_slice(bytemuck::cast_slice_mut(&mut values));
-                return values;
+            return x86::read_masked(from, mask.bits(LEN) as u32);
+        }
+        match mask.bits(LEN).trailing_ones() as usize {
+            0 => [T::zeroed(); LEN],
+            len if len == LEN => from.cast::<[T; LEN]>().read_unaligned(),
+            len => {
+                let mut lanes = [T::zeroed(); LEN];
+                from.cast::<u8>()
+                    .copy_to_nonoverlapping(lanes.as_mut_ptr().cast(), len * size_of::<T>());
+                lanes
             }
-            bytemuck::cast_slice_mut::<T, half::f16>(&mut values)
-                .convert_from_f32_slice(value.as_slice());
         }
     }
-    values
 }
 
-/// `fearless_simd` has no f16 vectors. `half` converts in vectors too, but through a call.
-#[cfg(target_arch = "x86_64")]
-mod x86 {
-    use std::arch::x86_64::*;
-
-    use fearless_simd::prelude::*;
-    use fearless_simd::{f32x8, kernel, u16x8, u16x16};
-
-    use super::Vector;
-
-    kernel!(
-        #[inline(always)]
-        fn widen_16(token: Avx512, halves: __m256i) -> __m512 {
-            _mm512_cvtph_ps(halves)
+#[inline(always)]
+unsafe fn write_lanes<S: Simd, T: bytemuck::Pod, const LEN: usize>(
+    _: S,
+    lanes: [T; LEN],
+    to: *mut T,
+    mask: Mask,
+) {
+    // SAFETY: each way writes only the mask's elements, and only AVX-512 has such wide registers.
+    unsafe {
+        // Even a store of no lanes may fetch its cache line.
+        if mask.bits(LEN) == 0 {
+        } else if const { cfg!(target_arch = "x86_64") && register_bits::<S>() == 512 } {
+            #[cfg(target_arch = "x86_64")]
+            x86::write_masked(lanes, to, mask.bits(LEN) as u32);
+        } else if mask.bits(LEN) == Mask::first(LEN).0 {
+            to.cast::<[T; LEN]>().write_unaligned(lanes);
+        } else {
+            // Shared with the arm above, this would put every vector on the stack first.
+            let (lanes, bytes) = (lanes, mask.bits(LEN).trailing_ones() as usize * size_of::<T>());
+            to.cast::<u8>().copy_from_nonoverlapping(lanes.as_ptr().cast(), bytes);
         }
-    );
-    kernel!(
-        #[inline(always)]
-        fn widen_8(token: Avx2, halves: __m128i) -> __m256 {
-            _mm256_cvtph_ps(halves)
-        }
-    );
-    kernel!(
-        #[inline(always)]
-        fn narrow_16(token: Avx512, singles: __m512) -> __m256i {
-            _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(singles)
-        }
-    );
-    kernel!(
-        #[inline(always)]
-        fn narrow_8(token: Avx2, singles: __m256) -> __m128i {
-            _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(singles)
-        }
-    );
-
-    #[inline(always)]
-    pub fn widen<S: Simd>(simd: S, halves: &[u16]) -> Option<Vector<S>> {
-        let halves = u16x16::from_slice(simd, halves);
-        if let Some(token) = simd.level().as_avx512() {
-            return Some(widen_16(token, halves.into()).simd_into(simd));
-        }
-        let (token, (low, high)) = (simd.level().as_avx2()?, halves.split());
-        let low: f32x8<S> = widen_8(token, low.into()).simd_into(simd);
-        Some(low.combine(widen_8(token, high.into())))
     }
+}
 
-    #[inline(always)]
-    pub fn narrow<S: Simd>(singles: Vector<S>) -> Option<u16x16<S>> {
-        let simd = singles.simd;
-        if let Some(token) = simd.level().as_avx512() {
-            return Some(narrow_16(token, singles.into()).simd_into(simd));
-        }
-        let (token, (low, high)) = (simd.level().as_avx2()?, singles.split());
-        let low: u16x8<S> = narrow_8(token, low.into()).simd_into(simd);
-        Some(low.combine(narrow_8(token, high.into())))
+/// The same number, which the compiler cannot see through. Given a loop's index, it would step a pointer
+/// for every operand and option, which are far more than there are registers.
+#[inline(always)]
+pub(super) fn opaque(#[allow(unused_mut)] mut index: usize) -> usize {
+    // SAFETY: there is no instruction.
+    #[cfg(all(any(target_arch = "x86_64", target_arch = "aarch64"), not(miri)))]
+    unsafe {
+        std::arch::asm!("/* {0} */", inout(reg) index, options(pure, nomem, nostack, preserves_flags));
     }
+    index
+}
+
+#[inline(always)]
+fn widen<S: Simd, T: Element>(halves: u16x32<S>) -> Pair<S> {
+    let simd = halves.simd;
+    if const { matches!(T::DTYPE, DType::BF16) } {
+        let (low, high) = u16x32::splat(simd, 0).interleave(halves);
+        return [low.bitcast(), high.bitcast()];
+    }
+    #[cfg(target_arch = "x86_64")]
+    if const { register_bits::<S>() > 128 } {
+        return [x86::widen(halves.split().0), x86::widen(halves.split().1)];
+    }
+    let mut wide = [[0.0; LANES]; 2];
+    widen_f16(halves.as_array(), wide.as_flattened_mut());
+    [Vector::load_array(simd, wide[0]), Vector::load_array(simd, wide[1])]
+}
+
+/// Rounds to a 16-bit type. A NaN must be quiet, as every result of arithmetic is.
+#[inline(always)]
+fn narrow<S: Simd, T: Element>([first, second]: Pair<S>) -> u16x32<S> {
+    if const { matches!(T::DTYPE, DType::BF16) } {
+        let (dropped, kept) =
+            first.bitcast::<u16x32<S>>().deinterleave(second.bitcast::<u16x32<S>>());
+        // To nearest even, but a NaN could be carried into 0.
+        let rounds_up = (dropped | (kept & 1)).simd_gt(0x8000) & (kept + kept).simd_lt(0xff00);
+        return rounds_up.select(kept + 1, kept);
+    }
+    #[cfg(target_arch = "x86_64")]
+    if const { register_bits::<S>() > 128 } {
+        return x86::narrow(first).combine(x86::narrow(second));
+    }
+    let mut halves = [0; 2 * LANES];
+    narrow_f16([*first.as_array(), *second.as_array()].as_flattened(), &mut halves);
+    u16x32::load_array(first.simd, halves)
+}
+
+#[inline(never)]
+fn widen_f16(halves: &[u16], singles: &mut [f32]) {
+    bytemuck::cast_slice::<u16, f16>(halves).convert_to_f32_slice(singles);
+}
+
+#[inline(never)]
+fn narrow_f16(singles: &[f32], halves: &mut [u16]) {
+    bytemuck::cast_slice_mut::<u16, f16>(halves).convert_from_f32_slice(singles);
 }

@@ -1,203 +1,326 @@
-//! Hands each span of a piece, with its coefficients, to the forward or the backward pass.
+//! Takes a kernel over a tile, a block at a time, and sums the terms that it returns.
+#![expect(unsafe_code, reason = "it promises that places lie in the tile")]
 
-use std::ops::{Add, Mul, Range};
+use std::mem::MaybeUninit;
+use std::ops::Range;
 
 use fearless_simd::prelude::*;
 
-use super::parameters::Spread;
-use super::segments::{Affine, Pattern, Segment, Statistics, for_segments, has_short_segments};
-use super::spans::{Context, Span};
-use super::tile::{ARRAYS, SHORT_TILE, Tile};
-use super::vector::{Coefficient, Cyclic, LANES, Place, Vector};
-use crate::Element;
+use super::block::{Block, Term, sums_of, unrolled};
+use super::buffer::Line;
+use super::cache::{LINE, STREAMED, fence, prefetch};
+use super::grids::{Grid, Grids};
+use super::place::{Place, Streamed};
+use super::variant::{General, Plain, PlainOf, Variant};
+use super::vector::{LANES, Vector, dispatch, has_plain};
+use crate::{DType, Operand, bf16, f16};
 
-/// One of the three things done with a span. Each is compiled for each pattern of coefficients.
-pub(super) trait Visitor<T> {
-    /// Whether it needs only the scaled value, so that scale and bias can join the statistics.
-    const FOLDS: bool = false;
-    /// Whether it takes a columns segment as one span, where tiles are whole vectors.
-    const CYCLES: bool = false;
+/// Rows that are summed in registers, down each block of columns.
+pub(super) const BAND: usize = 16;
+/// Blocks that are summed in registers, along a row.
+const RUN: usize = 64;
+/// Shorter rows are not worth aligning or streaming.
+const LONG_ROW: usize = 256;
 
-    /// The first element of a range at which vectors are best aligned.
-    #[inline(always)]
-    fn aligned_start(&self, _: &Range<usize>) -> usize {
-        0
-    }
-
-    fn visit<S: Simd, A: Coefficient, B: Coefficient>(
-        &mut self,
-        simd: S,
-        span: Span<'_, T, A, B>,
-        range: Range<usize>,
-    );
-
-    /// Called after the spans of each segment.
-    fn finish(&mut self, segment: &Segment);
-
-    /// Called instead of `finish` after a span of several short segments, which have no padding.
-    #[inline(always)]
-    fn finish_short(&mut self, _: &[Segment]) {}
+/// Which way the elements of a set lie in a tile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Direction {
+    Along,
+    Down,
 }
 
-#[inline(always)]
-pub(super) fn walk<S: Simd, T: Element, V: Visitor<T>>(
-    simd: S,
-    context: Context<'_, T>,
-    visitor: &mut V,
+/// What is done with each block. It returns a term for each of its sums.
+pub(super) trait Kernel<const SUMS: usize>: Copy {
+    /// The operand and the field of each sum. Those that the tile lacks are dropped.
+    const SUMS: [(Operand, usize); SUMS];
+    /// What it always reads, and how many fields of that.
+    const READS: &[(Operand, u8)];
+    /// The result at whose cache lines blocks should start.
+    const RESULT: Option<Operand> = None;
+
+    /// Whether it has no options of its own beyond those of the plain variants.
+    fn is_plain(self) -> bool;
+
+    fn at<S: Simd, V: Variant, const N: usize>(self, place: Place<S, V, N>) -> [Term<S, N>; SUMS];
+}
+
+/// Runs a kernel on every element of a tile. One that writes tensors goes along the rows in any case.
+#[inline]
+pub(super) fn walk<K: Kernel<SUMS>, const SUMS: usize>(
+    kernel: K,
+    grids: &mut Grids,
+    direction: Direction,
+    prefetches: bool,
 ) {
-    let Context { problem, piece, sources, sets, affine, .. } = context;
-    if has_short_segments(problem, piece) {
-        return walk_short(simd, context, visitor);
+    macro_rules! plain {
+        ($plain:expr, $type:ty) => {
+            match ($plain.sets_by_column, $plain.scale_by_column && K::READS.len() > 2) {
+                (false, false) => walk_as::<K, PlainOf<$type, false, false>, SUMS>,
+                (true, false) => walk_as::<K, PlainOf<$type, true, false>, SUMS>,
+                (false, true) if const { K::READS.len() > 2 } => {
+                    walk_as::<K, PlainOf<$type, false, true>, SUMS>
+                }
+                (true, true) if const { K::READS.len() > 2 } => {
+                    walk_as::<K, PlainOf<$type, true, true>, SUMS>
+                }
+                _ => unreachable!(),
+            }
+        };
     }
-    let (activation, pattern) = (problem.layer.activation, Pattern::of(piece.whole));
-    let folds = V::FOLDS && pattern == Pattern::Columns && affine.may_fold();
-    let is_tiled = matches!(affine.spread, Spread::Channel { .. });
-    let mut tile = Tile::new(folds);
-    for_segments(
-        problem,
-        piece,
-        false,
-        #[inline(always)]
-        |segment| {
-            let (range, statistics) = (segment.valid.clone(), sets[segment.set]);
-            let first = affine.index(&segment);
-            let Affine { scale, bias } = affine.from(first);
-            let sources = sources.part(&range);
-            match pattern {
-                _ if range.is_empty() => {}
-                Pattern::Lines if affine.spread != Spread::Element => {
-                    let affine = Affine { scale: scale[0], bias: bias[0] };
-                    visitor.visit(simd, Span { sources, statistics, affine, activation }, range);
+    let has_result = K::RESULT.is_none_or(|result| grids.all()[result as usize].is_some());
+    let walk = match Plain::guess(grids, direction) {
+        Some(plain)
+            if has_plain(grids.level) && kernel.is_plain() && has_result && plain.serves(grids) =>
+        {
+            match plain.dtype {
+                DType::F32 => plain!(plain, f32),
+                DType::F16 => plain!(plain, f16),
+                DType::BF16 => plain!(plain, bf16),
+            }
+        }
+        _ => walk_as::<K, General, SUMS>,
+    };
+    // SAFETY: the variant serves the operands that the kernel reads and writes.
+    unsafe { walk(kernel, grids, direction, prefetches) };
+    if K::RESULT.is_some() && grids.streams {
+        fence();
+    }
+    grids.finish();
+}
+
+#[inline(never)]
+unsafe fn walk_as<K: Kernel<SUMS>, V: Variant, const SUMS: usize>(
+    kernel: K,
+    grids: &Grids,
+    direction: Direction,
+    prefetches: bool,
+) {
+    macro_rules! walk {
+        ($direction:ident, $method:ident) => {
+            dispatch!(grids.level, simd => run!(simd, $direction, $method))
+        };
+    }
+    macro_rules! run {
+        ($simd:ident, $direction:ident, $method:ident) => {
+            if const { V::IS_GENERAL || HAS_PLAIN } {
+                let simd = $simd;
+                // With this on the stack, the compiler aligns the vectors that it spills there.
+                std::hint::black_box(&mut MaybeUninit::<Line>::uninit());
+                // The compiler can tell that no store changes a copy.
+                let all = *grids.all();
+                // SAFETY: the caller's promise, and no tile is empty.
+                let start = unsafe { Place::<_, V, VECTORS>::new(simd, &all) };
+                // Adding to -0 changes no bits, so the first addition can be left out.
+                let held = [Block::splat(simd, -0.0); SUMS];
+                let run = Run { kernel, direction: Direction::$direction, prefetches, held };
+                run.check(start);
+                // SAFETY: that is the grids' shape.
+                unsafe { run.$method(start, grids.shape()) };
+            } else {
+                unreachable!()
+            }
+        };
+    }
+    if const { K::RESULT.is_some() } {
+        walk!(Along, write_rows)
+    } else if const { matches!(V::PLAIN, Some(Plain { sets_by_column: false, .. })) } {
+        walk!(Along, sum_rows)
+    } else if const { V::PLAIN.is_some() } || direction == Direction::Down {
+        walk!(Down, sum_columns)
+    } else if const { V::PLAIN.is_none() } {
+        walk!(Along, sum_rows)
+    }
+}
+
+/// A kernel on its way along a row or down a band, with the sums that it holds in registers.
+#[derive(Clone, Copy)]
+struct Run<S: Simd, K, const N: usize, const SUMS: usize> {
+    kernel: K,
+    direction: Direction,
+    prefetches: bool,
+    held: [Block<S, N>; SUMS],
+}
+
+/// Its unsafe methods need the grids to have the rows and columns that they are given, and a fence to
+/// follow if they stream.
+#[expect(unsafe_op_in_unsafe_fn, reason = "all rest on the one condition")]
+impl<S: Simd, K: Kernel<SUMS>, const N: usize, const SUMS: usize> Run<S, K, N, SUMS> {
+    /// Places check these things too, but the compiler drops checks that it has seen pass.
+    #[inline(always)]
+    fn check<V: Variant>(&self, start: Place<S, V, N>) {
+        for &(operand, fields) in K::READS {
+            assert!(start.grid(operand).fields >= fields);
+        }
+        assert!(start.find(Operand::GradientSums).is_none_or(|sums| sums.fields >= 2));
+        assert!(V::PLAIN.is_none() || K::RESULT.is_none_or(|result| start.has(result)));
+    }
+
+    /// Whether a sum has one address for the whole run. A set's always has.
+    #[inline(always)]
+    fn holds<V: Variant>(&self, place: Place<S, V, N>, operand: Operand) -> bool {
+        match (place.find(operand), self.direction) {
+            _ if K::RESULT.is_some() => false,
+            _ if operand == Operand::GradientSums => true,
+            (None, _) => false,
+            (Some(grid), Direction::Along) => !grid.has_columns,
+            (Some(grid), Direction::Down) => grid.has_columns && grid.row == 0,
+        }
+    }
+
+    #[inline(always)]
+    fn step<V: Variant>(&mut self, place: Place<S, V, N>) {
+        if self.prefetches {
+            place.prefetch(Operand::Input);
+            if const { K::READS.len() > 4 } {
+                place.prefetch(Operand::GradOutput);
+            }
+            if V::IS_GENERAL {
+                place.prefetch(Operand::Addend);
+                place.prefetch(Operand::Residual);
+                place.prefetch(Operand::GradSum);
+            }
+        }
+        let terms = self.kernel.at(place);
+        unrolled!(sum in SUMS, of 4 => {
+            if self.holds(place, K::SUMS[sum].0) {
+                self.held[sum] = place.accumulate(self.held[sum], terms[sum]);
+            } else if const { V::IS_GENERAL || SUMS == 4 } && place.has(K::SUMS[sum].0) {
+                place.add(K::SUMS[sum], terms[sum]);
+            }
+        });
+    }
+
+    /// Goes along part of a row: whole blocks, and then what is left.
+    #[inline(always)]
+    unsafe fn row<V: Variant>(
+        &mut self,
+        row: Place<S, V, N>,
+        columns: Range<usize>,
+        streamed: Streamed,
+    ) {
+        let (whole, mut column) = (Place::<S, V, N>::WHOLE, columns.start);
+        let rest = (columns.end - column) % whole;
+        let last = columns.end - rest;
+        while column < last {
+            self.step(row.in_columns(column, whole, streamed));
+            column += whole;
+        }
+        if rest > 0 {
+            self.step(row.in_columns(last, rest, streamed));
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn write_rows<V: Variant>(
+        mut self,
+        start: Place<S, V, N>,
+        [layers, rows, width]: [usize; 3],
+    ) {
+        // The order of a sum's terms must not depend on addresses.
+        let has_sums = K::SUMS.iter().any(|sum| start.has(sum.0));
+        let result = K::RESULT.and_then(|result| start.find(result));
+        // Otherwise rows share lines with their neighbours, which are written at another time.
+        let is_seamless = |grid: Grid| {
+            let is_contiguous = rows == 1 || grid.row == width * grid.dtype.size();
+            grid.streams
+                && is_contiguous
+                && width.is_multiple_of(8)
+                && width * rows >= 8 * LONG_ROW
+                && (grid.first.addr() | grid.layer).is_multiple_of(STREAMED)
+        };
+        let streamed = match result {
+            Some(grid) if is_seamless(grid) => Streamed::All,
+            Some(_) if width >= LONG_ROW && !has_sums => Streamed::WholeLines,
+            _ => Streamed::Nothing,
+        };
+        let aligned = result.filter(|_| streamed == Streamed::WholeLines);
+        for layer in 0..layers {
+            for row in 0..rows {
+                let (row, mut head) = (start.in_row(layer, row), 0);
+                if let Some(grid) = aligned {
+                    let first = row.row_address(grid);
+                    head = (first.addr().wrapping_neg() % LINE) >> grid.dtype.size().ilog2();
+                    if head > 0 {
+                        self.step(row.in_columns(0, head, Streamed::Nothing));
+                    }
+                    if grid.streams {
+                        // The ends of a row take plain stores.
+                        let (later, bytes) =
+                            (first.wrapping_add(2 * grid.row), width * grid.dtype.size());
+                        for offset in [0, bytes - 1 - LINE, bytes - 1] {
+                            prefetch(later.wrapping_add(offset));
+                        }
+                    }
                 }
-                Pattern::Lines | Pattern::Rows => {
-                    let affine =
-                        Affine { scale: &scale[..range.len()], bias: &bias[..range.len()] };
-                    visitor.visit(simd, Span { sources, statistics, affine, activation }, range);
+                self.row(row, head..width, streamed);
+            }
+        }
+    }
+
+    /// Each row leaves a vector for each sum, and those of 16 rows are reduced together.
+    #[inline(always)]
+    unsafe fn sum_rows<V: Variant>(self, start: Place<S, V, N>, [layers, rows, width]: [usize; 3]) {
+        let run_len = RUN * Place::<S, V, N>::WHOLE;
+        let mut left = [[Vector::splat(start.simd, 0.0); LANES]; SUMS];
+        for layer in 0..layers {
+            for first in (0..rows).step_by(LANES) {
+                let count = (rows - first).min(LANES);
+                for column in (0..width).step_by(run_len) {
+                    for row in 0..count {
+                        let mut run = self;
+                        run.row(
+                            start.in_row(layer, first + row),
+                            column..width.min(column + run_len),
+                            Streamed::Nothing,
+                        );
+                        unrolled!(sum in SUMS, of 4 => if self.holds(start, K::SUMS[sum].0) {
+                            left[sum][row] = run.held[sum].folded();
+                        });
+                    }
+                    unrolled!(sum in SUMS, of 4 => if start.has(K::SUMS[sum].0) && self.holds(start, K::SUMS[sum].0) {
+                        start.in_row(layer, first).add_to_rows(K::SUMS[sum], sums_of(&left[sum], count), count);
+                    });
                 }
-                Pattern::Columns => {
-                    let of = |channel: usize, set| {
-                        let own = if is_tiled { channel } else { 0 };
-                        tiled(set, Affine { scale: scale[own], bias: bias[own] }, folds)
-                    };
-                    let arrays =
-                        tile.fill(piece, &sets[segment.set..], visitor.aligned_start(&range), of);
-                    visit_tiles(
-                        simd,
-                        &context,
-                        visitor,
-                        arrays,
-                        range,
-                        (!is_tiled).then_some(first),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn sum_columns<V: Variant>(
+        self,
+        start: Place<S, V, N>,
+        [layers, rows, width]: [usize; 3],
+    ) {
+        let whole = Place::<S, V, N>::WHOLE;
+        for layer in 0..layers {
+            for first in (0..rows).step_by(BAND) {
+                let band = first..rows.min(first + BAND);
+                for block in 0..width / whole {
+                    self.band(
+                        start.in_columns(block * whole, whole, Streamed::Nothing),
+                        layer,
+                        band.clone(),
+                    );
+                }
+                if width % whole > 0 {
+                    self.band(
+                        start.in_columns(width / whole * whole, width % whole, Streamed::Nothing),
+                        layer,
+                        band,
                     );
                 }
             }
-            visitor.finish(&segment);
-        },
-    );
-}
+        }
+    }
 
-/// Segments shorter than a vector are joined into spans with coefficients for each element.
-#[inline(always)]
-fn walk_short<S: Simd, T: Element, V: Visitor<T>>(
-    simd: S,
-    context: Context<'_, T>,
-    visitor: &mut V,
-) {
-    let Context { problem, piece, sets, affine, .. } = context;
-    let varies = Pattern::of(piece.whole) == Pattern::Rows || affine.spread == Spread::Element;
-    let folds = V::FOLDS && affine.may_fold();
-    let mut tile = Tile::new(folds);
-    let (mut arrays, mut start) = (tile.arrays(SHORT_TILE + LANES, 0), 0);
-    let mut segments = Vec::new();
-    for_segments(
-        problem,
-        piece,
-        false,
-        #[inline(always)]
-        |segment| {
-            let Affine { scale, bias } = affine.from(affine.index(&segment));
-            let first = Place::nth(0, LANES);
-            let affine = if varies {
-                Affine { scale: first.load(simd, scale), bias: first.load(simd, bias) }
-            } else {
-                Affine { scale: Vector::splat(simd, scale[0]), bias: Vector::splat(simd, bias[0]) }
-            };
-            // The next segment overwrites the lanes that are too many.
-            let (at, end) = (segment.valid.start - start, segment.end);
-            let values = tiled(sets[segment.set].splat(simd), affine, folds);
-            for (array, value) in arrays.iter_mut().zip(values).take(Tile::used(folds)) {
-                value.store_slice(&mut array[at..at + LANES]);
-            }
-            segments.push(segment);
-            if end - start + LANES > SHORT_TILE || end == piece.size.len() {
-                let filled = arrays
-                    .each_ref()
-                    .map(|array| Cyclic(array.get(..end - start + LANES).unwrap_or_default()));
-                visit_tiles(simd, &context, visitor, filled, start..end, None);
-                visitor.finish_short(&segments);
-                segments.clear();
-                start = end;
-            }
-        },
-    );
-}
-
-/// What goes into the arrays of a tile. Folded, only the first three matter.
-#[inline(always)]
-fn tiled<C>(set: Statistics<C>, Affine { scale, bias }: Affine<C>, folds: bool) -> [C; ARRAYS]
-where
-    C: Copy + Add<Output = C> + Mul<Output = C>,
-{
-    let Statistics { pivot, rstd, shift, mean_gradient, mean_projection } = set;
-    let (rstd, shift) = if folds { (rstd * scale, shift * scale + bias) } else { (rstd, shift) };
-    [pivot, rstd, shift, mean_gradient, mean_projection, scale, bias]
-}
-
-/// Where the tile lacks the scale and the bias, they are the piece's from index `untiled` on.
-///
-/// Not inlined, so that its two callers share one copy of the visitor.
-#[inline(never)]
-fn visit_tiles<S: Simd, T: Element, V: Visitor<T>>(
-    simd: S,
-    context: &Context<'_, T>,
-    visitor: &mut V,
-    [pivot, rstd, shift, mean_gradient, mean_projection, scale, bias]: [Cyclic; ARRAYS],
-    range: Range<usize>,
-    untiled: Option<usize>,
-) {
-    let statistics = Statistics { pivot, rstd, shift, mean_gradient, mean_projection };
-    let activation = context.problem.layer.activation;
-    let len = pivot.0.len() - LANES;
-    let by_row = V::FOLDS && context.affine.spread == Spread::Row;
-    let len = match untiled {
-        Some(_) if by_row => context.piece.size.width(),
-        None if V::CYCLES && len.is_multiple_of(LANES) => range.len(),
-        _ => len,
-    };
-    simd.vectorize(
-        #[inline(always)]
-        || {
-            for start in range.clone().step_by(len) {
-                let tile = start..range.end.min(start + len);
-                let sources = context.sources.part(&tile);
-                let passed = start - range.start;
-                let own = untiled.map(|first| {
-                    context.affine.from(first + if by_row { passed / len } else { passed })
-                });
-                if V::FOLDS && (by_row || scale.0.is_empty()) {
-                    let affine = own.map_or(Affine { scale: 1.0, bias: 0.0 }, |own| Affine {
-                        scale: own.scale[0],
-                        bias: own.bias[0],
-                    });
-                    visitor.visit(simd, Span { sources, statistics, affine, activation }, tile);
-                } else {
-                    let affine = own.map_or(Affine { scale, bias }, |own| Affine {
-                        scale: Cyclic(own.scale),
-                        bias: Cyclic(own.bias),
-                    });
-                    visitor.visit(simd, Span { sources, statistics, affine, activation }, tile);
-                }
-            }
-        },
-    );
+    #[inline(always)]
+    unsafe fn band<V: Variant>(mut self, start: Place<S, V, N>, layer: usize, rows: Range<usize>) {
+        let first = start.in_row(layer, rows.start);
+        for row in rows {
+            self.step(start.in_row(layer, row));
+        }
+        unrolled!(sum in SUMS, of 4 => if first.has(K::SUMS[sum].0) && self.holds(first, K::SUMS[sum].0) {
+            first.add(K::SUMS[sum], Term::Value(self.held[sum]));
+        });
+    }
 }

@@ -74,7 +74,7 @@ impl GpuNorm {
         input: &[T],
         wait: Wait,
     ) -> Result<Vec<T>> {
-        let mut output = new_output(layer, tensor, input)?;
+        let mut output = new_output(&Problem::new(layer, tensor, Pass::Forward)?, input)?;
         self.run_with(layer, tensor, Pass::Forward, Slices::new(input).output(&mut output), wait)
             .await?;
         Ok(output)

@@ -105,7 +105,9 @@ impl Problem {
 
     #[inline]
     fn check_given_statistics(&self) -> Result<()> {
-        let Kind::Batch { var, .. } = &self.layer.kind else { return Ok(()) };
+        if !self.frozen() {
+            return Ok(());
+        }
         let spanned = self.geometry.spanned();
         for operand in [Operand::Mean, Operand::Var] {
             if self.view(operand).is_some_and(|view| {
@@ -114,10 +116,22 @@ impl Problem {
                 return Err(Error::Unsupported { operand, reason: "can differ only by channel" });
             }
         }
+        self.check_variances(&self.layer)
+    }
+
+    /// For this problem's layer, or one that differs from it only in its values.
+    #[inline]
+    pub(crate) fn check_variances(&self, layer: &Layer) -> Result<()> {
+        let Kind::Batch { var, .. } = &layer.kind else { return Ok(()) };
         let (values, view) = (var.on_host(), self.view(Operand::Var).copied().unwrap_or_default());
+        let is_negative = |var: f32| var + layer.eps < 0.0;
+        let values = values.get(view.offset..view.extent.max(1)).unwrap_or_default();
+        // Without an early exit, the usual case takes a vector at a time.
+        if !values.iter().fold(false, |any, &var| any | is_negative(var)) {
+            return Ok(());
+        }
         let stride = view.strides.into_iter().max().unwrap_or(0).max(1);
-        let own = values.iter().take(view.extent.max(1)).skip(view.offset).step_by(stride);
-        match own.enumerate().find(|(_, var)| *var + self.layer.eps < 0.0) {
+        match values.iter().step_by(stride).enumerate().find(|own| is_negative(*own.1)) {
             Some((channel, &var)) => Err(Error::NegativeVariance { channel, var }),
             None => Ok(()),
         }

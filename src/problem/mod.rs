@@ -6,7 +6,8 @@ mod strided;
 
 use smallvec::SmallVec;
 
-use self::order::{Meaning, Order};
+pub(crate) use self::order::Meaning;
+use self::order::Order;
 use self::strided::{Broadcast, Strided};
 use crate::geometry::{Axes, Geometry, MAX_DIMS, Part, Piece, Scope};
 use crate::layer::{Kind, Measure};
@@ -217,6 +218,12 @@ impl Problem {
             Pass::Backward(_) => self.reaches_input() && !self.frozen(),
             pass => matches!(pass, Pass::GradientSums(_)),
         }
+    }
+
+    /// Whether the pass must see all of a set before it can write any of it.
+    #[cfg(feature = "cpu")]
+    pub fn sums_over_sets(&self) -> bool {
+        self.computes_moments() || self.computes_sums()
     }
 
     #[inline]

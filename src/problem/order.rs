@@ -13,7 +13,7 @@ use crate::{Error, Layer, Layout, Result, TensorDesc};
 
 /// What a layer makes of a tensor's axes.
 #[derive(Clone, Debug)]
-pub(super) struct Meaning {
+pub(crate) struct Meaning {
     /// The channels, or the normalized axes: those that a flat list of parameters runs along.
     pub channels: Range<usize>,
     /// Whether those are the normalized axes.
@@ -48,6 +48,20 @@ impl Meaning {
             }
         };
         Ok(Self { channels, are_normalized: true })
+    }
+
+    /// The tensor's axis for each axis of a parameter of this shape, as [`Param::shape`](crate::Param::shape)
+    /// tells.
+    pub fn axes_of(&self, shape: &[usize], tensor: &[usize]) -> SmallVec<[usize; 5]> {
+        let (rank, own) = (tensor.len(), self.channels.clone());
+        match *shape {
+            _ if shape.len() >= rank => (0..rank).collect(),
+            _ if shape.len() == own.len() => own.collect(),
+            [_, channels] if !self.are_normalized && channels == tensor[own.start] => {
+                [0, own.start].into_iter().collect()
+            }
+            _ => (rank - shape.len()..rank).collect(),
+        }
     }
 
     /// The axis along which lengths count, in a layer that has channels.

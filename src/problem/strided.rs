@@ -117,15 +117,7 @@ impl<'a> Broadcast<'a> {
             operand,
             reason: "has strides, so it needs a `shape` too",
         })?;
-        let (rank, own) = (tensor.len(), meaning.channels.clone());
-        let axes: PerAxis = match *shape {
-            _ if shape.len() >= rank => (0..rank).collect(),
-            _ if shape.len() == own.len() => own.collect(),
-            [_, channels] if !meaning.are_normalized && channels == tensor[own.start] => {
-                [0, own.start].into_iter().collect()
-            }
-            _ => (rank - shape.len()..rank).collect(),
-        };
+        let (rank, axes) = (tensor.len(), meaning.axes_of(shape, tensor));
         if axes.len() != shape.len()
             || shape.iter().zip(&axes).any(|(&size, &axis)| size != 1 && size != tensor[axis])
         {

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use crate::host_arrays::Bytes;
+use crate::operand::OperandSet;
 use crate::{
     Access, Aliasing, Element, Error, GpuNorm, Layer, Operand, OperandDesc, Pass, Result, Slices,
     TensorDesc,
@@ -113,16 +115,21 @@ impl<'a> Arrays<'a> {
 
     /// The slices for these operands. Where a result overwrites another operand, it must hold that.
     pub fn slices(&mut self, operands: &[OperandDesc], aliasing: &Aliasing) -> Slices<'_, f32> {
-        let is_used = |operand: &Operand| operands.iter().any(|desc| desc.operand == *operand);
-        let used = self.0.iter_mut().filter(|(operand, _)| is_used(operand));
-        let slices = used.fold(Slices::untyped(), |slices, (&operand, array)| match array {
-            Array::Borrowed(bytes) => slices.bytes(operand, bytes),
-            Array::Owned(words, len) => {
-                slices.bytes_mut(operand, &mut bytemuck::cast_slice_mut(words)[..*len])
-            }
-        });
-        overwritten(operands, aliasing)
-            .fold(slices, |slices, (read, result)| slices.same_array(read, result))
+        let mut slices = Slices::untyped();
+        let used: OperandSet = operands.iter().map(|desc| desc.operand).collect();
+        for (&operand, array) in self.0.iter_mut().filter(|(operand, _)| used.contains(**operand)) {
+            let bytes = match array {
+                Array::Borrowed(bytes) => Bytes::Shared(bytes),
+                Array::Owned(words, len) => {
+                    Bytes::Exclusive(&mut bytemuck::cast_slice_mut(words)[..*len])
+                }
+            };
+            slices.arrays.insert(operand, bytes, None);
+        }
+        for (read, result) in overwritten(operands, aliasing) {
+            slices.arrays.insert(read, Bytes::SameAs(result), None);
+        }
+        slices
     }
 }
 

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::Reference;
+use crate::problem::Meaning;
 use crate::{
     Activation, Aliasing, DType, Gradients, Layer, Layout, Lengths, Operand, Param, Pass, Running,
     TensorDesc,
@@ -81,6 +82,18 @@ impl Shapes {
         self.statistics.iter().product()
     }
 
+    /// The shape, in the tensor's rank, of a parameter that fits it.
+    pub fn lined_up(&self, parameter: &[usize], tensor: &[usize]) -> Vec<usize> {
+        let meaning = Meaning { channels: self.axes.clone(), are_normalized: self.are_normalized };
+        let mut shape = vec![1; self.rank];
+        meaning
+            .axes_of(parameter, tensor)
+            .into_iter()
+            .zip(parameter)
+            .for_each(|(axis, &size)| shape[axis] = size);
+        shape
+    }
+
     /// The shape, in the tensor's rank, of a parameter with values for this many samples.
     pub fn broadcast(&self, samples: usize) -> Vec<usize> {
         let mut shape = vec![1; self.rank];
@@ -88,6 +101,16 @@ impl Shapes {
         shape[self.axes.clone()].copy_from_slice(&self.channels);
         shape
     }
+}
+
+/// Where a tensor's element finds its value in a dense parameter of the same rank.
+pub fn broadcast_address(tensor: &[usize], parameter: &[usize], mut index: usize) -> usize {
+    let (mut address, mut stride) = (0, 1);
+    for (&size, &own) in tensor.iter().zip(parameter).rev() {
+        address += if own > 1 { index % size * stride } else { 0 };
+        (index, stride) = (index / size, stride * own);
+    }
+    address
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -2,7 +2,7 @@
 
 use super::{
     Addend, Affine, Arrangement, BackEnd, Case, Gaps, Kind, Outcome, Placements, Reference,
-    on_buffers,
+    Spacing, on_buffers,
 };
 use crate::{Activation, DType, GpuNorm, Layout, Strategy};
 
@@ -186,7 +186,8 @@ impl Check {
         let gpu = retargeted().map_err(|error| error.to_string())?;
         let Some(how) = self.arrangement else { return self.on_slices(&gpu).await };
         let (case, data) = (&self.case, self.case.data());
-        let gaps: Gaps = [0; 2].map(|offset| (offset, self.gaps.into()));
+        let gaps: Gaps =
+            [0; 2].map(|offset| Spacing { offset, gaps: self.gaps.into(), moved_inside: 0 });
         let placements = Placements::new(case, &gaps);
         let (scattered, blank) = placements.scatter(case, &data);
         let outcome =

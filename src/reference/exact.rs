@@ -88,13 +88,8 @@ impl<'a> Reference<'a> {
     }
 
     /// An element's index into the scale, the bias or the broadcast addend.
-    fn address(&self, which: usize, mut index: usize) -> usize {
-        let (mut address, mut stride) = (0, 1);
-        for (&size, &own) in self.case.shape.iter().zip(&self.shapes[which]).rev() {
-            address += if own > 1 { index % size * stride } else { 0 };
-            (index, stride) = (index / size, stride * own);
-        }
-        address
+    fn address(&self, which: usize, index: usize) -> usize {
+        super::broadcast_address(&self.case.shape, &self.shapes[which], index)
     }
 
     /// The formula rounds this one addition to `f32`.

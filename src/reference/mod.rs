@@ -28,11 +28,11 @@ mod workloads;
 
 pub use arrays::{Arrays, BackEnd};
 pub use buffers::{Arrangement, on_buffers, read_buffer};
-pub use case::{Addend, Affine, Case, Data, EARLIER_GRADIENT, Kind, Shapes};
+pub use case::{Addend, Affine, Case, Data, EARLIER_GRADIENT, Kind, Shapes, broadcast_address};
 pub use catalogue::shader_catalogue;
 pub use checks::{Check, checks, sampler};
 pub use exact::Reference;
 pub use host_timing::{host_micros, parallel_copy};
 pub use outcome::Outcome;
-pub use placement::{Gaps, Placements};
+pub use placement::{Gaps, Placements, Spacing};
 pub use workloads::workloads;

@@ -15,18 +15,21 @@ struct Placement {
 }
 
 impl Placement {
-    /// Leaves `gaps[k]` elements after each step along the k-th axis from the innermost.
-    fn new(shape: &[usize], offset: usize, gaps: &[usize]) -> Self {
-        let (mut strides, mut addresses, mut extent) = (Vec::new(), vec![offset], 1);
-        for (axis, &size) in shape.iter().rev().enumerate() {
-            let stride = extent + gaps.get(axis).unwrap_or(&0);
+    fn new(shape: &[usize], spacing: &Spacing) -> Self {
+        let mut order: Vec<_> = (0..shape.len()).rev().collect();
+        order[..=spacing.moved_inside % shape.len()].rotate_right(1);
+        let (mut strides, mut extent) = (vec![0; shape.len()], 1);
+        for (index, axis) in order.into_iter().enumerate() {
+            strides[axis] = extent + spacing.gaps.get(index).unwrap_or(&0);
+            extent = strides[axis] * shape[axis];
+        }
+        let mut addresses = vec![spacing.offset];
+        for (&size, stride) in shape.iter().zip(&strides).rev() {
             addresses = (0..size)
                 .flat_map(|step| addresses.iter().map(move |address| address + step * stride))
                 .collect();
-            strides.insert(0, stride);
-            extent = stride * size;
         }
-        Self { offset, strides, addresses }
+        Self { offset: spacing.offset, strides, addresses }
     }
 
     /// The larger array, with guards in the gaps.
@@ -52,13 +55,22 @@ pub struct Placements {
     output: Placement,
 }
 
-/// For the input and the output: an offset, and the gap after each axis from the innermost.
-pub type Gaps = [(usize, Vec<usize>); 2];
+/// How a tensor is spread over a larger array.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Spacing {
+    pub offset: usize,
+    /// The elements after each step along each axis, from the innermost in memory.
+    pub gaps: Vec<usize>,
+    /// This axis, counted from the last and round again, lies innermost in memory.
+    pub moved_inside: usize,
+}
+
+/// For the input and the output.
+pub type Gaps = [Spacing; 2];
 
 impl Placements {
     pub fn new(case: &Case, gaps: &Gaps) -> Self {
-        let place =
-            |(offset, gaps): &(usize, Vec<usize>)| Placement::new(&case.shape, *offset, gaps);
+        let place = |spacing| Placement::new(&case.shape, spacing);
         Self { input: place(&gaps[0]), output: place(&gaps[usize::from(!case.in_place)]) }
     }
 

@@ -7,8 +7,7 @@ use proptest::strategy::Strategy as Draw;
 use proptest::test_runner::{Config, RngSeed};
 
 use crate::support::{LAYOUTS, TYPES};
-use gpunorm::reference::Gaps;
-use gpunorm::reference::{Addend, Affine, Case, Kind};
+use gpunorm::reference::{Addend, Affine, Case, Gaps, Kind, Spacing};
 
 /// Seeded, so that every run draws the same cases. `GPUNORM_SOAK=N` draws N times as many others.
 pub fn draws(cases: u32) -> Config {
@@ -137,7 +136,8 @@ fn any_plain_case() -> impl Draw<Value = Case> {
 }
 
 pub fn any_gaps() -> impl Draw<Value = Gaps> {
-    let strided =
-        (select(vec![0, 0, 3, 8, 70]), prop::collection::vec(select(vec![0, 0, 0, 1, 3, 8]), 4));
+    let gaps = prop::collection::vec(select(vec![0, 0, 0, 1, 3, 8]), 4);
+    let strided = (select(vec![0, 0, 3, 8, 70]), gaps, select(vec![0, 0, 0, 1, 2, 3]))
+        .prop_map(|(offset, gaps, moved_inside)| Spacing { offset, gaps, moved_inside });
     prop_oneof![Just(Gaps::default()), prop::array::uniform2(strided)]
 }

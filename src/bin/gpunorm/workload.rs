@@ -25,6 +25,12 @@ pub struct WorkloadOptions {
     /// Add a tensor before the statistics, and write the sum
     #[arg(long)]
     with_addend: bool,
+    /// Add a parameter before the statistics that varies along these axes, in memory order
+    #[arg(long, value_name = "A,B,...", value_delimiter = ',', conflicts_with = "with_addend", action = clap::ArgAction::Set)]
+    addend_along: Vec<usize>,
+    /// The scale and the bias vary along these axes, in memory order [default: the channels]
+    #[arg(long, value_name = "A,B,...", value_delimiter = ',', action = clap::ArgAction::Set)]
+    affine_along: Vec<usize>,
     /// The backward pass, with all its gradients
     #[arg(long)]
     backward: bool,
@@ -41,6 +47,8 @@ impl WorkloadOptions {
             "--in-place overwrites the input, which --backward still needs"
         );
         let plain = Case::new(options.kind()?, self.dtype.into(), options.layout(), &self.shape);
+        let affine = self.along("--affine-along", &self.affine_along)?;
+        let bias = affine.filter(|_| plain.kind.has_mean()).unwrap_or(plain.bias);
         let case = Case {
             eps: options.eps(),
             axes: options.axes.clone(),
@@ -49,10 +57,11 @@ impl WorkloadOptions {
             addend: if self.with_addend {
                 Addend::Whole { dtype: plain.dtype, writes_sum: true }
             } else {
-                Addend::None
+                self.along("--addend-along", &self.addend_along)?
+                    .map_or(Addend::None, Addend::Broadcast)
             },
-            scale: self.scale.map_or(plain.scale, Affine::Scalar),
-            bias: self.bias.map_or(plain.bias, Affine::Scalar),
+            scale: self.scale.map_or(affine.unwrap_or(plain.scale), Affine::Scalar),
+            bias: self.bias.map_or(bias, Affine::Scalar),
             activation: options.activation(),
             residual: self.with_residual,
             running: (plain.kind == Kind::BatchTraining).then(|| options.running()),
@@ -64,5 +73,16 @@ impl WorkloadOptions {
             .validate(&case.tensor())
             .map_err(|error| blame(error, "--shape"))?;
         Ok(if self.backward { case.with_backward() } else { case })
+    }
+
+    fn along(&self, option: &str, axes: &[usize]) -> Result<Option<Affine>> {
+        let rank = self.shape.len();
+        for axis in axes {
+            ensure!(
+                *axis < rank && rank <= 32,
+                "{option}: axis {axis} is out of range for a tensor of rank {rank}"
+            );
+        }
+        Ok(axes.iter().map(|axis| 1 << axis).reduce(|all, own| all | own).map(Affine::Along))
     }
 }

@@ -38,6 +38,9 @@ pub struct Args {
     /// Take the median of this many timings
     #[arg(long, default_value_t = 11, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
+    /// For `scripts/compare`: answer each line `layer N` or `copy N` with the seconds that N calls on slices take
+    #[arg(long, hide = true)]
+    serve: bool,
     #[command(flatten)]
     device: DeviceOptions,
 }
@@ -77,6 +80,10 @@ pub fn run(args: &Args) -> Result<()> {
     let (reference, turns) = (Reference::new(&case, &data), Turns::rounds(args.rounds.into()));
     let job = Job { case: &case, data: &data, reference, turns };
 
+    if args.serve {
+        progress.finish_and_clear();
+        return slices::serve(&norm, &job);
+    }
     progress.inc(1);
     progress.set_message("checking and timing");
     let rows = measure(args, &norm, &job);

@@ -1,8 +1,10 @@
 //! Times a case on host slices, on either back end.
 
 use std::cell::RefCell;
+use std::io::Write;
+use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use gpunorm::reference::{Outcome, host_micros, parallel_copy};
 use gpunorm::wgpu::{self, BufferUsages as Usages};
 use gpunorm::{AutoNorm, GpuNorm, Plan};
@@ -37,8 +39,35 @@ fn verify(norm: &AutoNorm, job: &Job) -> Result<f64> {
     job.verify(&pollster::block_on(Outcome::of(job.case, job.data, norm))?)
 }
 
-/// The microseconds of a copy of the input, and then of the case's last pass on each back end.
+/// Lets another program take turns with this one.
+pub fn serve(norm: &AutoNorm, job: &Job) -> Result<()> {
+    verify(norm, job)?;
+    with_contenders(std::slice::from_ref(norm), parallel_copy, job, |contenders| {
+        for line in std::io::stdin().lines() {
+            let line = line?;
+            let (name, calls) =
+                line.split_once(' ').context("--serve: expected a name and a count")?;
+            let (call, calls) =
+                (&mut contenders[usize::from(name != "copy")], calls.parse::<u32>()?);
+            let start = Instant::now();
+            (0..calls).for_each(|_| call());
+            writeln!(std::io::stdout(), "ok {}", start.elapsed().as_secs_f64())?;
+        }
+        Ok(())
+    })
+}
+
 fn time(norms: &[AutoNorm], copy: impl Fn(&[u8], &mut [u8]), job: &Job) -> Result<Vec<f64>> {
+    with_contenders(norms, copy, job, |contenders| Ok(host_micros(job.turns, contenders)))
+}
+
+/// The contenders are a copy of the input, and then the case's last pass on each back end.
+fn with_contenders<R>(
+    norms: &[AutoNorm],
+    copy: impl Fn(&[u8], &mut [u8]),
+    job: &Job,
+    work: impl FnOnce(&mut [&mut dyn FnMut()]) -> Result<R>,
+) -> Result<R> {
     let Job { case, data, .. } = job;
     let (layer, tensor, aliasing) = (case.layer(data), case.tensor(), case.aliasing());
     let arrays = RefCell::new(Outcome::blank(case, data).into_arrays(case, data));
@@ -59,7 +88,7 @@ fn time(norms: &[AutoNorm], copy: impl Fn(&[u8], &mut [u8]), job: &Job) -> Resul
         .collect();
     let mut contenders: Vec<&mut dyn FnMut()> = vec![&mut copy];
     contenders.extend(layers.iter_mut().map(|call| call as &mut dyn FnMut()));
-    Ok(host_micros(job.turns, &mut contenders))
+    work(&mut contenders)
 }
 
 /// The GPU's yardstick for slices: an upload, a copy and a read-back, with buffers that are reused.

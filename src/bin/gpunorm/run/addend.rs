@@ -1,7 +1,7 @@
 //! The file that is added before the statistics.
 
 use anyhow::Result;
-use gpunorm::reference::Shapes;
+use gpunorm::reference::{Shapes, broadcast_address};
 use gpunorm::{Layer, Param};
 
 use crate::files::{Number, Tensor};
@@ -30,20 +30,6 @@ impl Addend {
         }
         layer.broadcast_addend(Param::from(values).shape(&self.file.shape)).addend_gradients()
     }
-
-    /// Its shape in the input's rank, by the rules of [`Param::shape`], which it must have passed.
-    fn lined_up(&self, shapes: &Shapes) -> Vec<usize> {
-        let (own, mut shape) = (&self.file.shape[..], vec![1; shapes.rank]);
-        match *own {
-            _ if own.len() == shapes.rank => shape.copy_from_slice(own),
-            _ if own.len() == shapes.axes.len() => shape[shapes.axes.clone()].copy_from_slice(own),
-            [samples, channels] if !shapes.are_normalized && [channels] == *shapes.channels => {
-                shape = shapes.broadcast(samples);
-            }
-            _ => shape[shapes.rank - own.len()..].copy_from_slice(own),
-        }
-        shape
-    }
 }
 
 /// The input's elements with the addend's, before anything is rounded.
@@ -54,15 +40,10 @@ pub fn exact_sums(
 ) -> impl Iterator<Item = Number> {
     let addend = addend.map(|addend| {
         let values: Vec<_> = addend.file.numbers().collect();
-        (values, addend.lined_up(shapes))
+        (values, shapes.lined_up(&addend.file.shape, &input.shape))
     });
-    input.numbers().enumerate().map(move |(mut index, number)| {
+    input.numbers().enumerate().map(move |(index, number)| {
         let Some((values, shape)) = &addend else { return number };
-        let (mut address, mut stride) = (0, 1);
-        for (&size, &own) in input.shape.iter().zip(shape).rev() {
-            address += index % size % own * stride;
-            (index, stride) = (index / size, stride * own);
-        }
-        number.plus(values[address])
+        number.plus(values[broadcast_address(&input.shape, shape, index)])
     })
 }

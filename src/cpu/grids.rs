@@ -1,0 +1,180 @@
+//! Gives each operand of a tile one stride from layer to layer and one from row to row.
+//!
+//! Most operands lie like that already. The others are staged in a dense copy.
+
+use fearless_simd::Level;
+use smallvec::SmallVec;
+
+use super::array::Array;
+use super::buffer::Buffer;
+use super::schedule::Ahead;
+use super::tile::{COLUMNS, LAYERS, ROWS, Tile};
+use super::transfer::{Transfer, transfer};
+use super::vector::LANES;
+use crate::operand::OperandSet;
+use crate::{DType, Operand};
+
+/// Where an operand lies in a tile. Distances are in bytes.
+#[derive(Clone, Copy)]
+pub(super) struct Grid {
+    pub first: *mut u8,
+    pub layer: usize,
+    pub row: usize,
+    pub field: usize,
+    /// What to prefetch, counted from each load.
+    pub ahead: usize,
+    pub dtype: DType,
+    pub fields: u8,
+    /// It has an element for each column, rather than one for all.
+    pub has_columns: bool,
+    pub streams: bool,
+}
+
+/// Whether kernels may write an operand.
+#[inline(always)]
+pub(super) fn is_result(operand: Operand) -> bool {
+    use Operand::*;
+    matches!(
+        operand,
+        Output
+            | Sum
+            | GradInput
+            | GradAddend
+            | GradResidual
+            | GradientSums
+            | GradBias
+            | GradScale
+            | GradBroadcastAddend
+    )
+}
+
+/// A tile's operands. Every element of every grid is valid for as long as this lives.
+pub(super) struct Grids<'a> {
+    pub level: Level,
+    /// Whether any of them does.
+    pub streams: bool,
+    tile: &'a Tile,
+    all: [Option<Grid>; Operand::COUNT],
+    bound: OperandSet,
+    /// The copies of what is read.
+    gathered: SmallVec<[Buffer; 6]>,
+    /// The copies of results, with what to do when the kernel has run.
+    pending: SmallVec<[Pending<'a>; 4]>,
+}
+
+struct Pending<'a> {
+    operand: Operand,
+    how: Transfer,
+    array: Array<'a>,
+    strides: [usize; 3],
+    copy: Buffer,
+}
+
+impl<'a> Grids<'a> {
+    #[inline]
+    pub fn new(level: Level, tile: &'a Tile) -> Self {
+        Self {
+            level,
+            streams: false,
+            tile,
+            all: [None; _],
+            bound: OperandSet::default(),
+            gathered: SmallVec::new(),
+            pending: SmallVec::new(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn shape(&self) -> [usize; 3] {
+        self.tile.shape
+    }
+
+    #[inline(always)]
+    pub fn all(&self) -> &[Option<Grid>; Operand::COUNT] {
+        &self.all
+    }
+
+    #[inline(always)]
+    pub fn bound(&self) -> OperandSet {
+        self.bound
+    }
+
+    /// Binds an operand whose values are the same for every kernel, unless it is bound already.
+    #[inline]
+    pub fn keep(&mut self, operand: Operand, array: &Array<'a>, ahead: Ahead) {
+        if self.all[operand as usize].is_none() {
+            self.bind(operand, array, Transfer::Gather);
+        }
+        if let (Some(grid), Some(ahead)) = (&mut self.all[operand as usize], ahead) {
+            let [one, other] = ahead
+                .map(|(dim, steps)| steps.wrapping_mul(array.strides[dim] * array.dtype.size()));
+            grid.ahead = one.wrapping_add(other);
+        }
+    }
+
+    /// `how` is what a staged copy would need.
+    #[inline]
+    pub fn bind(&mut self, operand: Operand, array: &Array<'a>, how: Transfer) {
+        let (placement, size) = (self.tile.placement(array.strides), array.dtype.size());
+        assert!(array.is_writable || !is_result(operand));
+        self.bound.insert(operand);
+        if !placement.is_regular {
+            return self.stage(operand, array, how, placement.strides);
+        }
+        self.streams |= array.streams;
+        self.all[operand as usize] = Some(Grid {
+            first: array.locate(&self.tile.region, placement.reach),
+            layer: placement.strides[LAYERS] * size,
+            row: placement.strides[ROWS] * size,
+            field: array.field_stride * size,
+            ahead: 0,
+            dtype: array.dtype,
+            fields: array.fields,
+            has_columns: placement.strides[COLUMNS] == 1 || self.tile.shape[COLUMNS] == 1,
+            streams: array.streams,
+        });
+    }
+
+    /// The copy has only the levels along which the array `varies`.
+    #[inline(never)]
+    fn stage(&mut self, operand: Operand, array: &Array<'a>, how: Transfer, varies: [usize; 3]) {
+        let (mut strides, mut len) = ([0; 3], 1);
+        for level in [COLUMNS, ROWS, LAYERS].into_iter().filter(|&level| varies[level] != 0) {
+            strides[level] = len;
+            len *= self.tile.shape[level];
+            if level == COLUMNS && len >= LANES {
+                // An odd number of cache lines spreads a column over the cache's sets.
+                len = (len.div_ceil(LANES) | 1) * LANES;
+            }
+        }
+        let vectors = len.div_ceil(LANES);
+        let new = if how == Transfer::Add { Buffer::zeroed } else { Buffer::new };
+        let copy = new(usize::from(array.fields) * vectors);
+        self.all[operand as usize] = Some(Grid {
+            first: copy.lines().as_ptr().cast_mut().cast(),
+            layer: strides[LAYERS] * size_of::<f32>(),
+            row: strides[ROWS] * size_of::<f32>(),
+            field: vectors * LANES * size_of::<f32>(),
+            ahead: 0,
+            dtype: DType::F32,
+            fields: array.fields,
+            has_columns: strides[COLUMNS] == 1 || self.tile.shape[COLUMNS] == 1,
+            streams: false,
+        });
+        if how == Transfer::Gather {
+            transfer(self.level, how, array, self.tile, strides, copy.lines());
+            self.gathered.push(copy);
+        } else {
+            self.pending.push(Pending { operand, how, array: *array, strides, copy });
+        }
+    }
+
+    /// Moves staged results to their arrays.
+    #[inline]
+    pub fn finish(&mut self) {
+        while let Some(Pending { operand, how, array, strides, copy }) = self.pending.pop() {
+            transfer(self.level, how, &array, self.tile, strides, copy.lines());
+            self.all[operand as usize] = None;
+        }
+    }
+}

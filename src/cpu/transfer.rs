@@ -1,0 +1,285 @@
+//! Moves a tile's values between an array, in any type and strides, and dense `f32`.
+#![expect(unsafe_code, reason = "the addresses are checked once for the whole tile")]
+
+use fearless_simd::Level;
+use fearless_simd::prelude::*;
+use smallvec::SmallVec;
+
+use super::array::Array;
+use super::block::unrolled;
+use super::buffer::Line;
+use super::tile::Tile;
+use super::vector::{LANES, Mask, Vector, add_one, dispatch, load, load_one, store};
+use crate::{DType, Element, bf16, f16};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Transfer {
+    /// From the array.
+    Gather,
+    /// To the array.
+    Scatter,
+    /// To the array, where all values that share an address add to what is there.
+    Add,
+}
+
+/// An axis with its strides in the array and in the dense copy.
+#[derive(Clone, Copy)]
+struct Axis {
+    size: usize,
+    array: usize,
+    copy: usize,
+}
+
+const SINGLE: Axis = Axis { size: 1, array: 1, copy: 1 };
+
+type Axes = SmallVec<[Axis; 6]>;
+
+/// `copy` has an equal share for each of the array's fields, and these strides from one layer, row and
+/// column to the next. Levels with a stride of 0 are left out.
+#[inline(never)]
+pub(super) fn transfer(
+    level: Level,
+    how: Transfer,
+    array: &Array,
+    tile: &Tile,
+    mut strides: [usize; 3],
+    copy: &[Line],
+) {
+    let mut axes = Axes::new();
+    for own in &tile.axes {
+        let axis = Axis {
+            size: own.size,
+            array: array.strides[own.dim] * own.step,
+            copy: strides[own.level],
+        };
+        strides[own.level] *= own.size;
+        match axes.last_mut() {
+            _ if axis.copy == 0 => {}
+            Some(last)
+                if (axis.array, axis.copy) == (last.array * last.size, last.copy * last.size) =>
+            {
+                last.size *= axis.size;
+            }
+            _ => axes.push(axis),
+        }
+    }
+    let reach =
+        |stride: fn(&Axis) -> usize| axes.iter().map(|axis| stride(axis) * (axis.size - 1)).sum();
+    let (first, share) = (
+        array.locate(&tile.region, reach(|axis| axis.array)),
+        copy.len() / usize::from(array.fields) * LANES,
+    );
+    assert!(reach(|axis| axis.copy) < share && (how == Transfer::Gather || array.is_writable));
+    let lanes =
+        if axes.first().is_some_and(|axis| axis.copy == 1) { axes.remove(0) } else { SINGLE };
+    if array.fields > 1 {
+        axes.push(Axis { size: array.fields.into(), array: array.field_stride, copy: share });
+    }
+
+    let (array, dtype, copy) = (first, array.dtype, copy.as_ptr().cast_mut().cast());
+    macro_rules! run {
+        ($how:expr, $type:ty) => {
+            dispatch!(level, simd => {
+                let mover = Mover::<_, $type, { $how as u8 }> { simd, array: array.cast(), copy };
+                // SAFETY: both reaches were checked, and both sides are cells or are only read.
+                unsafe { mover.all(lanes, &mut axes) }
+            })
+        };
+    }
+    match (how, dtype) {
+        (Transfer::Gather, DType::F32) => run!(Transfer::Gather, f32),
+        (Transfer::Gather, DType::F16) => run!(Transfer::Gather, f16),
+        (Transfer::Gather, DType::BF16) => run!(Transfer::Gather, bf16),
+        (Transfer::Scatter, DType::F32) => run!(Transfer::Scatter, f32),
+        (Transfer::Scatter, DType::F16) => run!(Transfer::Scatter, f16),
+        (Transfer::Scatter, DType::BF16) => run!(Transfer::Scatter, bf16),
+        (Transfer::Add, DType::F32) => run!(Transfer::Add, f32),
+        (Transfer::Add, _) => unreachable!("sums are f32"),
+    }
+}
+
+/// The addresses in the array and in the copy of each step along some axes, from the innermost.
+struct Steps<'a> {
+    axes: &'a [Axis],
+    position: [usize; 12],
+    next: Option<[usize; 2]>,
+}
+
+#[inline(always)]
+fn steps(axes: &[Axis]) -> Steps<'_> {
+    Steps { axes, position: [0; _], next: Some([0; 2]) }
+}
+
+impl Iterator for Steps<'_> {
+    type Item = [usize; 2];
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<[usize; 2]> {
+        let current @ [mut array, mut copy] = self.next.take()?;
+        for (axis, position) in self.axes.iter().zip(&mut self.position) {
+            if *position + 1 < axis.size {
+                *position += 1;
+                self.next = Some([array + axis.array, copy + axis.copy]);
+                break;
+            }
+            (array, copy) = (array - *position * axis.array, copy - *position * axis.copy);
+            *position = 0;
+        }
+        Some(current)
+    }
+}
+
+/// Its methods need every address that their axes reach to be valid.
+#[derive(Clone, Copy)]
+struct Mover<S, T, const HOW: u8> {
+    simd: S,
+    array: *mut T,
+    copy: *mut f32,
+}
+
+#[expect(unsafe_op_in_unsafe_fn, reason = "all rest on the one condition")]
+impl<S: Simd, T: Element, const HOW: u8> Mover<S, T, HOW> {
+    const GATHERS: bool = HOW == Transfer::Gather as u8;
+    const ADDS: bool = HOW == Transfer::Add as u8;
+
+    #[inline(always)]
+    fn at(self, [array, copy]: [usize; 2]) -> Self {
+        let array = self.array.wrapping_add(array);
+        Self { array, copy: self.copy.wrapping_add(copy), ..self }
+    }
+
+    #[inline(always)]
+    unsafe fn read_array(self, len: usize) -> Vector<S> {
+        load(self.simd, self.array, Mask::first(len))
+    }
+
+    #[inline(always)]
+    unsafe fn read_copy(self, len: usize) -> Vector<S> {
+        load(self.simd, self.copy, Mask::first(len))
+    }
+
+    #[inline(always)]
+    unsafe fn write_array(self, len: usize, value: Vector<S>) {
+        let value = if Self::ADDS { value + self.read_array(len) } else { value };
+        store(value, self.array, Mask::first(len));
+    }
+
+    #[inline(always)]
+    unsafe fn write_copy(self, len: usize, value: Vector<S>) {
+        store(value, self.copy, Mask::first(len));
+    }
+
+    /// `lanes` is the axis along which the copy is contiguous.
+    #[inline(always)]
+    unsafe fn all(self, lanes: Axis, others: &mut [Axis]) {
+        if lanes.array > 1 {
+            return self.transposed(lanes, others);
+        }
+        let (rows, others) = others.split_first().unwrap_or((&SINGLE, &[]));
+        for first in steps(others) {
+            for row in 0..rows.size {
+                let row = self.at(first).at([row * rows.array, row * rows.copy]);
+                if lanes.array == 0 {
+                    row.broadcast(lanes.size)
+                } else {
+                    row.contiguous(lanes.size)
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn contiguous(self, len: usize) {
+        for first in (0..len).step_by(LANES) {
+            let (own, len) = (self.at([first; 2]), (len - first).min(LANES));
+            if Self::GATHERS {
+                own.write_copy(len, own.read_array(len))
+            } else {
+                own.write_array(len, own.read_copy(len))
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn broadcast(self, len: usize) {
+        let parts =
+            (0..len).step_by(LANES).map(|first| (self.at([0, first]), (len - first).min(LANES)));
+        if Self::GATHERS {
+            let value = Vector::splat(self.simd, load_one(self.array));
+            for (own, len) in parts {
+                own.write_copy(len, value);
+            }
+        } else if Self::ADDS {
+            let mut sum = Vector::splat(self.simd, 0.0);
+            for (own, len) in parts {
+                sum += own.read_copy(len);
+            }
+            add_one(self.array.cast(), sum.reduce_sum());
+        }
+    }
+
+    /// Moves squares of up to 16 lanes by 16 elements that are contiguous in the array.
+    #[inline(always)]
+    unsafe fn transposed(self, lanes: Axis, others: &mut [Axis]) {
+        others.sort_unstable_by_key(|axis| axis.array.wrapping_sub(1));
+        let mut run = 1;
+        let in_run = others.iter().take_while(|axis| {
+            let continues = axis.array == run;
+            run *= if continues { axis.size } else { 1 };
+            continues
+        });
+        let (along_run, others) = others.split_at(in_run.count());
+        for first in steps(others) {
+            let mut elements = steps(along_run);
+            for start in (0..run).step_by(LANES) {
+                let (len, mut rows) = ((run - start).min(LANES), [0; LANES]);
+                rows.iter_mut().zip(&mut elements).for_each(|(row, [_, copy])| *row = copy);
+                let own = self.at(first).at([start, 0]);
+                // The shuffles for rows that do not exist are left out.
+                match len {
+                    ..=4 => own.squares::<4>(lanes, &rows, len),
+                    5..=8 => own.squares::<8>(lanes, &rows, len),
+                    _ => own.squares::<16>(lanes, &rows, len),
+                }
+            }
+        }
+    }
+
+    /// `rows` are the addresses in the copy of `len` contiguous elements, which are at most `MOST`.
+    #[inline(always)]
+    unsafe fn squares<const MOST: usize>(self, lanes: Axis, rows: &[usize; LANES], len: usize) {
+        for first in (0..lanes.size).step_by(LANES) {
+            let (own, count) =
+                (self.at([first * lanes.array, first]), (lanes.size - first).min(LANES));
+            let mut square = [Vector::splat(self.simd, 0.0); LANES];
+            if Self::GATHERS {
+                unrolled!(lane in LANES, of 16 => square[lane] = own.at([lane.min(count - 1) * lanes.array, 0]).read_array(len));
+                square = interleave(interleave(interleave(interleave(square))));
+                unrolled!(row in MOST, of 16 => if row < len { own.at([0, rows[row]]).write_copy(count, square[row]) });
+            } else {
+                unrolled!(row in MOST, of 16 => if row < len { square[row] = own.at([0, rows[row]]).read_copy(count) });
+                square = deinterleave(deinterleave(deinterleave(deinterleave(square))));
+                unrolled!(lane in LANES, of 16 => if lane < count { own.at([lane * lanes.array, 0]).write_array(len, square[lane]) });
+            }
+        }
+    }
+}
+
+/// A perfect shuffle of a square's elements. Four of them transpose it.
+#[inline(always)]
+fn interleave<S: Simd>(square: [Vector<S>; LANES]) -> [Vector<S>; LANES] {
+    let mut mixed = square;
+    for row in 0..LANES / 2 {
+        (mixed[2 * row], mixed[2 * row + 1]) = square[row].interleave(square[row + LANES / 2]);
+    }
+    mixed
+}
+
+#[inline(always)]
+fn deinterleave<S: Simd>(square: [Vector<S>; LANES]) -> [Vector<S>; LANES] {
+    let mut parted = square;
+    for row in 0..LANES / 2 {
+        (parted[row], parted[row + LANES / 2]) = square[2 * row].deinterleave(square[2 * row + 1]);
+    }
+    parted
+}
