@@ -20,7 +20,6 @@ from .outcome import Deadline, NoResultError
 from .peers import PEERS, ROOT, TARGET, Peer, cargo_build
 from .shapes import random_cases
 from .side_by_side import Comparison
-from .tensors import DTYPES
 
 
 def _peers(options: Namespace) -> list[Peer]:
@@ -31,13 +30,20 @@ def _peers(options: Namespace) -> list[Peer]:
 
 def _cases(options: Namespace) -> list[Case]:
     """The smallest come first, so that a run that is cut short has lost the fewest."""
+    on_cpu = options.device == "cpu"
+    dtypes = options.dtypes or ["f32", "bf16" if on_cpu else "f16"]
+    if options.random:
+        drawn = islice(random_cases(options.seed, options.max_bytes, dtypes), options.count)
+        return sorted(drawn, key=lambda case: case.size)
     cases = [
-        replace(case, dtype=dtype, layout=layout)
+        replace(case, dtype=dtype, layout=layout, backward=backward)
         for case in sorted(WORKLOADS, key=lambda case: math.prod(case.shape))
         for layout in case.layouts
-        for dtype in DTYPES
+        for dtype in dtypes
+        for backward in (False, True)
+        if not backward or (options.backward and not case.block and not case.silu)
     ]
-    filters = {"name": options.workloads, "dtype": options.dtypes, "layout": options.layouts}
+    filters = {"name": options.workloads, "layout": options.layouts}
     for attribute, wanted in filters.items():
         cases = [case for case in cases if not wanted or getattr(case, attribute) in wanted]
     return [case for case in cases if case.size <= options.max_bytes]

@@ -8,7 +8,7 @@ from .peers import ROOT
 EPS = 1e-5
 ELEMENT_BYTES = {"f32": 4, "f16": 2, "bf16": 2}
 LAYERS = ("instance", "batch", "batch-training", "group", "layer", "rms")
-ROW_LAYERS = ("layer", "rms")
+ROW_LAYERS = ("layer", "rms", "l2")
 
 
 @dataclass(frozen=True)
@@ -21,19 +21,36 @@ class Case:
     layout: str = "nchw"
     groups: int = 1
     silu: bool = False
+    backward: bool = False
+    block: str = ""
+    """What a model's block adds to the layer: one of `BLOCKS`' names."""
 
     @property
     def size(self) -> int:
         return math.prod(self.shape) * ELEMENT_BYTES[self.dtype]
 
     @property
+    def channel_axis(self) -> int:
+        is_last = self.layer in ROW_LAYERS and self.block != "channels-first"
+        return len(self.shape) - 1 if is_last else 1
+
+    @property
+    def parameter_axes(self) -> tuple[int, ...]:
+        """Those along which the scale and the bias vary."""
+        return {"adaln": (0, 2), "qk-norm": (1, 2)}.get(self.block, (self.channel_axis,))
+
+    @property
+    def parameter_shape(self) -> tuple[int, ...]:
+        return tuple(n if axis in self.parameter_axes else 1 for axis, n in enumerate(self.shape))
+
+    @property
     def channels(self) -> int:
         """How long the scale and the bias are."""
-        return self.shape[-1 if self.layer in ROW_LAYERS else 1]
+        return math.prod(self.parameter_shape)
 
     @property
     def layouts(self) -> tuple[str, ...]:
-        return ("nchw", "nhwc") if len(self.shape) > 2 else ("nchw",)
+        return ("nchw", "nhwc") if len(self.shape) > 2 and not self.block else ("nchw",)
 
     @property
     def memory_axes(self) -> tuple[int, ...]:
@@ -54,18 +71,19 @@ class Case:
         return ",".join(map(str, self.shape))
 
     def __str__(self) -> str:
-        return f"{self.name} {self.dtype} {self.layout}"
+        return f"{self.name} {self.dtype} {self.layout}" + " backward" * self.backward
 
     def to_words(self) -> str:
         """The form in which a peer's process is sent the case."""
         words = (self.layer, self.shape_text, self.dtype, self.layout, self.groups, int(self.silu))
-        return " ".join(map(str, words))
+        return " ".join(map(str, (*words, "backward" if self.backward else self.block or "plain")))
 
     @staticmethod
     def from_words(words: list[str]) -> "Case":
-        layer, shape, dtype, layout, groups, silu = words
-        sizes = tuple(map(int, shape.split(",")))
-        return Case(layer, layer, sizes, dtype, layout, int(groups), silu == "1")
+        layer, shape, dtype, layout, groups, silu, work = words
+        sizes, block = tuple(map(int, shape.split(","))), work * (work not in ("plain", "backward"))
+        backward = work == "backward"
+        return Case(layer, layer, sizes, dtype, layout, int(groups), silu == "1", backward, block)
 
 
 def _workload(line: str) -> Case:
@@ -76,4 +94,12 @@ def _workload(line: str) -> Case:
 
 
 _LIST = ROOT / "src" / "reference" / "workloads.txt"
-WORKLOADS = tuple(_workload(line) for line in _LIST.read_text().splitlines() if line[0] != "#")
+BLOCKS = (
+    Case("add-rms", "rms", (8192, 4096), block="add-rms"),
+    Case("adaln", "layer", (16, 1024, 1152), block="adaln"),
+    Case("qk-norm", "rms", (4096, 32, 128), block="qk-norm"),
+    Case("l2", "l2", (32768, 768), block="l2"),
+    Case("channels-first", "layer", (64, 96, 56, 56), block="channels-first"),
+    Case("time-embedding", "group", (16, 320, 64, 64), groups=32, block="time-embedding"),
+)
+WORKLOADS = (*(_workload(row) for row in _LIST.read_text().splitlines() if row[0] != "#"), *BLOCKS)

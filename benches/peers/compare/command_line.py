@@ -29,19 +29,19 @@ def _micros(command: list[str], deadline: Deadline, env: Mapping[str, str]) -> f
 
 
 def on_files(
-    gpunorm: Gpunorm, case: Case, backward: bool, deadline: Deadline, shader_cache: bool = True
+    gpunorm: Gpunorm, case: Case, deadline: Deadline, shader_cache: bool = True
 ) -> Row:
-    """With `backward`, the command runs both passes and writes two tensors."""
+    """Backward, the command runs both passes and writes two tensors."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         tensor, vector = folder / "input.npy", folder / "vector.npy"
         random = np.random.default_rng(0)
         np.save(tensor, random.random(case.memory_shape, np.float32).astype(DTYPES[case.dtype]))
         np.save(vector, 0.5 + random.random(case.channels, np.float32))
-        output = folder / ("output.safetensors" if backward else "output.npy")
+        output = folder / ("output.safetensors" if case.backward else "output.npy")
         files = {"--input": tensor, "--output": output, "--scale": vector}
         files |= {"--mean": vector, "--var": vector} if case.layer == "batch" else {}
-        files |= {"--grad-output": tensor} if backward else {}
+        files |= {"--grad-output": tensor} if case.backward else {}
         words = [f"{option}={path}" for option, path in files.items()]
         run = gpunorm.command("run", *layer_words(case), *words)
         # Not `cp`, which may share blocks and move no data.
@@ -58,6 +58,6 @@ def cold_start(gpunorm: Gpunorm, deadline: Deadline) -> dict[str, float]:
     if gpunorm.device == "gpu":
         ways["--device gpu, without the driver's shader cache"] = gpunorm, False
     return {
-        label: on_files(which, case, False, deadline, cache).micros / 1e3
+        label: on_files(which, case, deadline, cache).micros / 1e3
         for label, (which, cache) in ways.items()
     }

@@ -9,6 +9,15 @@ from pathlib import Path
 from .cases import Case
 from .outcome import Deadline, NoResultError, last_line
 
+_BLOCK_WORDS = {
+    "add-rms": "--with-addend",
+    "adaln": "--affine-along 0,2 --scale-offset 1",
+    "qk-norm": "--affine-along 1,2",
+    "l2": "--scale 1",
+    "channels-first": "--axes 1",
+    "time-embedding": "--addend-along 0,1",
+}
+
 
 @dataclass(frozen=True)
 class Row:
@@ -51,7 +60,8 @@ def layer_words(case: Case) -> list[str]:
 
 
 def bench_words(case: Case) -> list[str]:
-    return [*layer_words(case), "--shape", case.shape_text, "--dtype", case.dtype]
+    words = [*layer_words(case), "--shape", case.shape_text, "--dtype", case.dtype]
+    return words + _BLOCK_WORDS.get(case.block, "").split() + ["--backward"] * case.backward
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 PEERS_FOLDER = Path(__file__).resolve().parent.parent
 ROOT = PEERS_FOLDER.parent.parent
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve()
+MANY_CALLS = 100_000
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Peer:
     module: str = ""
     """Its module in `workers`. A peer without one is the Rust crate of its name."""
     packages: tuple[str, ...] = ()
+    most_calls: int = 150
+    """In one run. Most peers compile a graph with a node for each."""
 
     def command(self, device: str, threads: int) -> list[str]:
         if not self.module:
@@ -41,7 +44,8 @@ PEERS = (
     Peer("burn", "portable"),
     Peer("torch-eager", "cuda", "pytorch", ("torch",)),
     Peer("torch-compile", "cuda", "pytorch", ("torch",)),
-    Peer("rten", "cpu"),
+    Peer("torch-cpu", "cpu", "pytorch", ("torch",), MANY_CALLS),
+    Peer("rten", "cpu", most_calls=MANY_CALLS),
     Peer("ort-cpu", "cpu", "ort", _ORT),
 )
 

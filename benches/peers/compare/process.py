@@ -46,6 +46,7 @@ class Process:
         deadline.left()
         child = self._child = self._child or self._start()
         assert child.stdin and child.stdout
+        self._signal(signal.SIGCONT)
         with contextlib.suppress(BrokenPipeError):
             os.write(child.stdin.fileno(), f"{request}\n".encode())
         try:
@@ -69,10 +70,18 @@ class Process:
     def running(self) -> bool:
         return self._child is not None
 
+    def _signal(self, number: int) -> None:
+        # The whole group, since torch.compile keeps a pool of compilers.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            if self._child:
+                os.killpg(self._child.pid, number)
+
+    def pause(self) -> None:
+        """Until the next request, so that threads that spin take nothing from another's turn."""
+        self._signal(signal.SIGSTOP)
+
     def stop(self) -> None:
         if self._child:
-            # The whole group, since torch.compile keeps a pool of compilers.
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._child.pid, signal.SIGKILL)
+            self._signal(signal.SIGKILL)
             self._child.communicate()
         self._child = None

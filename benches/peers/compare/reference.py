@@ -1,6 +1,4 @@
-"""Seeded data for a workload, and its answer in f64."""
-
-import math
+"""Seeded data for a case, and its answer in f64."""
 
 import numpy as np
 
@@ -9,55 +7,68 @@ from .tensors import Array
 
 SAMPLES = 1 << 18
 # Far looser than what gpunorm allows itself: this asks whether a peer computed the right layer.
-TOLERANCE = {"f32": 1e-3, "f16": 3e-2}
+TOLERANCE = {"f32": 1e-3, "f16": 3e-2, "bf16": 1e-1}
+
+
+def _exact(values: Array) -> Array:
+    """Values that every type holds, so that one answer serves them all."""
+    bits = values.astype(np.float32, copy=False).view(np.uint32) & np.uint32(0xFFFF0000)
+    return bits.view(np.float32).astype(np.float16)
 
 
 class Reference:
-    """The values are exact in f16, so that one answer serves both types and both layouts."""
+    """The answer is the output, or backward the input's gradient."""
 
     def __init__(self, case: Case) -> None:
-        random = np.random.default_rng(0)
+        self._case, random = case, np.random.default_rng(0)
         scale, bias, mean, spread, centre = random.uniform(0.5, 1.5, (5, case.channels))
         # With a variance of scale², a long chain of batch norms neither explodes nor dies out.
-        self.parameters = np.array([scale, bias - 1, mean - 1, scale**2], np.float16)
+        self.parameters = _exact(np.array([scale, bias - 1, mean - 1, scale**2]))
 
-        axis = len(case.shape) - 1 if case.layer in ROW_LAYERS else 1
-        along = (-1,) + (1,) * (len(case.shape) - 1 - axis)
         values = random.standard_normal(case.shape, np.float32)
         # Channels differ, so that statistics taken over the wrong elements show.
-        values *= spread.astype(np.float32).reshape(along)
-        values += (centre - 0.75).astype(np.float32).reshape(along)
-        self.values = values.astype(np.float16)
+        values *= spread.astype(np.float32).reshape(case.parameter_shape)
+        values += (centre - 0.75).astype(np.float32).reshape(case.parameter_shape)
+        self.values = _exact(values)
+        self.other = np.flip(self.values)
+        """The addend, or the output's gradient. A time embedding is its first position."""
 
         flat = np.sort(np.append(random.integers(values.size, size=SAMPLES), [0, values.size - 1]))
         self.places = np.unravel_index(flat, case.shape)
-        scale, bias, mean, var = self.parameters.astype(np.float64)[:, self.places[axis]]
-        if case.layer != "batch":
-            sets = self._sets(case)
-            index = flat // sets.shape[2] % sets.shape[1]
-            mean, var = _statistics(sets, centred=case.layer != "rms")[:, index]
-        answer = (self.values[self.places] - mean) / np.sqrt(var + EPS) * scale
-        answer += 0 if case.layer == "rms" else bias
-        self.answer = answer / (1 + np.exp(-answer)) if case.silu else answer
+        self.answer = self._answer()[self.places]
 
-    def _sets(self, case: Case) -> Array:
-        """A view in which axes 0 and 2 share statistics."""
-        batch, channels = case.shape[:2]
-        if case.layer == "batch-training":
-            return self.values.reshape(batch, channels, -1)
-        counts = {"instance": batch * channels, "group": batch * case.groups}
-        return self.values.reshape(1, counts.get(case.layer, math.prod(case.shape[:-1])), -1)
+    def _mean(self, values: Array) -> Array:
+        """Of each set, in a shape that broadcasts."""
+        case, rank = self._case, len(self._case.shape)
+        if case.layer == "group":
+            means = values.reshape(case.shape[0], case.groups, -1).mean(2)
+            by_channel: Array = means.repeat(case.shape[1] // case.groups, 1)
+            return by_channel.reshape(case.shape[:2] + (1,) * (rank - 2))
+        axes = (0,) * (case.layer == "batch-training") + tuple(range(2, rank))
+        axes = (case.channel_axis,) if case.layer in ROW_LAYERS else axes
+        return np.asarray(values.mean(axes, keepdims=True))
+
+    def _answer(self) -> Array:
+        case, x = self._case, self.values.astype(np.float64)
+        scale, bias, mean, var = self.parameters.astype(float).reshape(4, *case.parameter_shape)
+        if case.block in ("add-rms", "time-embedding"):
+            x += self.other if case.block == "add-rms" else self.other[:, :, :1, :1]
+        if case.layer == "l2":
+            return np.asarray(x / np.linalg.norm(x, axis=-1, keepdims=True))
+        is_centred, is_frozen = case.layer != "rms", case.layer == "batch"
+        x -= mean if is_frozen else self._mean(x) * is_centred
+        rstd = ((var if is_frozen else self._mean(x * x)) + EPS) ** -0.5
+        x *= rstd
+        if case.backward:
+            scaled: Array = self.other * scale
+            if not is_frozen:
+                scaled -= self._mean(scaled) * is_centred + x * self._mean(scaled * x)
+            return np.asarray(scaled * rstd)
+        x *= scale + (case.block == "adaln")
+        x += bias * is_centred
+        return x / (1 + np.exp(-x)) if case.silu else x
 
     def error(self, output: Array) -> float:
         """The worst error at the sampled places: absolute below 1, relative above."""
         errors = np.abs(output[self.places] - self.answer) / np.maximum(np.abs(self.answer), 1)
         return float(errors.max())
-
-
-def _statistics(sets: Array, centred: bool) -> Array:
-    moments = np.empty((2, sets.shape[1]))
-    for index in range(sets.shape[1]):
-        values = sets[:, index].astype(np.float64)
-        mean = values.mean() if centred else 0.0
-        moments[:, index] = mean, np.square(values - mean).mean()
-    return moments

@@ -34,7 +34,8 @@ def _has_headroom(result: Result, names: list[str]) -> bool:
 
 
 _SUBSETS: dict[str, Callable[[Result, list[str]], bool]] = {
-    "All layers": lambda result, names: True,
+    "Forward": lambda result, names: not result.case.backward,
+    "Backward": lambda result, names: result.case.backward,
     "Instance norm": lambda result, names: result.case.layer == "instance",
     "NCHW instance and group norm, peer over 1.5 copies": _has_headroom,
 }

@@ -35,11 +35,9 @@ def _shape(source: random.Random, family: str, elements: int) -> tuple[int, ...]
     return (batch, channels, (height - 1) | 1, (plane // height - 1) | 1)
 
 
-def random_cases(seed: int, max_bytes: int, dtypes: list[str]) -> Iterator[tuple[Case, bool]]:
-    """Each case, and whether to run it backward.
-
-    Layers, directions and families go round in cycles of coprime length, so that a short sweep
-    has them all and 84 cases have every combination.
+def random_cases(seed: int, max_bytes: int, dtypes: list[str]) -> Iterator[Case]:
+    """Layers, directions and families go round in cycles of coprime length, so that a short
+    sweep has them all and 84 cases have every combination.
     """
     source = random.Random(seed)
     for index in count():
@@ -56,4 +54,5 @@ def random_cases(seed: int, max_bytes: int, dtypes: list[str]) -> Iterator[tuple
             shape = (shape[0] // 3, shape[1], 3)
         if layer == "group":
             groups = source.choice([n for n in range(1, 33) if shape[1] % n == 0])
-        yield Case(family, layer, shape, dtype, layout, groups), backward
+        name = f"{layer} {'x'.join(map(str, shape))}" + f"/{groups}" * (layer == "group")
+        yield Case(name, layer, shape, dtype, layout, groups, backward=backward)

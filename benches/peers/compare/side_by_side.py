@@ -4,17 +4,18 @@ import sys
 import tempfile
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from . import tensors
 from .cases import Case
-from .gpunorm import Gpunorm, Row
+from .gpunorm import Gpunorm, Row, bench_words
 from .outcome import Deadline, NoResultError, WrongError
-from .peers import Peer
+from .peers import MANY_CALLS, Peer
 from .process import Process
 from .reference import TOLERANCE, Reference
-from .slope import micros_per_call
+from .slope import Slope
 
 ROTATION_MB = 400
 
@@ -46,6 +47,16 @@ class Result:
 
 
 @dataclass
+class _Contender:
+    """Something that is known to be right, and whose timing is still to be filled in."""
+
+    timing: Timing
+    process: Process
+    request: str
+    most_calls: int
+
+
+@dataclass
 class Comparison:
     gpunorm: Gpunorm
     hardware: bool
@@ -57,16 +68,19 @@ class Comparison:
         results = []
         with ExitStack() as stack:
             self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            self._processes = {}
+            self._processes, self._logs = {}, logs
+            self._most_calls = {peer.name: peer.most_calls for peer in peers}
             for peer in peers:
                 command = peer.command(self.gpunorm.device, self.threads)
                 process = Process(command, self._folder, logs / f"{peer.name}.log")
                 self._processes[peer.name] = process
                 stack.callback(process.stop)
-            self._workload = ""
+            self._workload: Case | None = None
             for case in cases:
-                result = self._ours(case)
-                result.peers = self._theirs(case)
+                self._waiting: list[_Contender] = []
+                result = self._on_cpu(case) if self.gpunorm.device == "cpu" else self._on_gpu(case)
+                for timings in result.peers.values():
+                    timings.sort(key=lambda timing: timing.micros or float("inf"))
                 results.append(result)
                 firsts = {"gpunorm": result.gpunorm} | {n: t[0] for n, t in result.peers.items()}
                 cells = (f"{name} {cell(timing)}" for name, timing in firsts.items())
@@ -75,6 +89,45 @@ class Comparison:
 
     def _deadline(self) -> Deadline:
         return Deadline(self.patience, self.budget)
+
+    def _on_cpu(self, case: Case) -> Result:
+        """All take turns, so that the machine's noise hits them alike."""
+        result, copy = Result(case, Timing(), peers=self._theirs(case)), Timing()
+        command = self.gpunorm.command("bench", *bench_words(case), "--serve")
+        process = Process(command, self._folder, self._logs / "gpunorm.log")
+        self._waiting.append(_Contender(result.gpunorm, process, "layer", MANY_CALLS))
+        self._waiting.append(_Contender(copy, process, "copy", MANY_CALLS))
+        try:
+            self._take_turns()
+        finally:
+            process.stop()
+        if result.gpunorm.micros and copy.micros:
+            result.copy_micros = copy.micros
+            result.strategies = [Row("cpu", "cpu", result.gpunorm.micros, copy.micros, "")]
+        return result
+
+    def _on_gpu(self, case: Case) -> Result:
+        return replace(self._ours(case), peers=self._theirs(case))
+
+    def _take_turns(self) -> None:
+        slopes: dict[int, Slope] = {}
+        for turn in range(self.gpunorm.rounds + 1):
+            for index, own in enumerate(self._waiting):
+                try:
+                    if turn == 0:
+                        slopes[index] = Slope(partial(self._seconds, own), own.most_calls)
+                    elif index in slopes:
+                        slopes[index].take_turn()
+                        if turn == self.gpunorm.rounds:
+                            own.timing.micros = slopes[index].micros()
+                except NoResultError as fault:
+                    own.timing.status, own.timing.detail = fault.status, str(fault)
+                    slopes.pop(index, None)
+                own.process.pause()
+        self._waiting.clear()
+
+    def _seconds(self, own: _Contender, calls: int) -> float:
+        return float(own.process.ask(f"{own.request} {calls}", self._deadline()))
 
     def _ours(self, case: Case) -> Result:
         rotation = ("--rotate", str(ROTATION_MB if self.hardware else 0))
@@ -95,18 +148,21 @@ class Comparison:
             self.budget.left()
         except NoResultError as fault:
             return {name: [Timing.of(fault)] for name in self._processes}
-        if self._workload != case.name:
-            self._workload, self._reference = case.name, Reference(case)
-        tensors.write_inputs(self._folder, case, self._reference.values, self._reference.parameters)
+        if self._workload != (workload := replace(case, dtype="f32", layout="nchw")):
+            self._workload, self._reference = workload, Reference(case)
+        tensors.write_parameters(self._folder, case, self._reference.parameters)
+        tensors.write_tensor(self._folder / tensors.INPUT, case, self._reference.values)
+        if case.backward or case.block:
+            tensors.write_tensor(self._folder / tensors.OTHER, case, self._reference.other)
         # Loading is mostly compiling, so the peers do it at once. Timing waits for all of them.
         with ThreadPoolExecutor() as pool:
             loads = {
                 name: pool.submit(process.ask, f"load {case.to_words()}", self._deadline())
                 for name, process in self._processes.items()
             }
-        return {name: self._peer(self._processes[name], load, case) for name, load in loads.items()}
+        return {name: self._peer(name, load, case) for name, load in loads.items()}
 
-    def _peer(self, process: Process, load: Future[str], case: Case) -> list[Timing]:
+    def _peer(self, name: str, load: Future[str], case: Case) -> list[Timing]:
         try:
             settings = load.result().split()
         except NoResultError as fault:
@@ -114,10 +170,17 @@ class Comparison:
         timings = []
         for setting in settings:
             try:
-                timings.append(self._setting(process, setting, case))
+                timings.append(self._setting(self._processes[name], setting, case))
             except NoResultError as fault:
                 timings.append(Timing.of(fault, setting))
-        return sorted(timings, key=lambda timing: timing.micros or float("inf"))
+                continue
+            process, request = self._processes[name], f"time {setting}"
+            self._waiting.append(_Contender(timings[-1], process, request, self._most_calls[name]))
+            process.pause()
+            # A GPU has no room for every setting's graphs at once.
+            if self.gpunorm.device != "cpu":
+                self._take_turns()
+        return timings
 
     def _setting(self, process: Process, setting: str, case: Case) -> Timing:
         deadline = self._deadline()
@@ -131,14 +194,10 @@ class Comparison:
             raise WrongError(f"its output cannot be read: {fault}") from fault
         if not error <= TOLERANCE[case.dtype]:
             raise WrongError(f"off by {error:.2g}")
-        micros = micros_per_call(
-            lambda calls: float(process.ask(f"time {setting} {calls}", deadline)),
-            self.gpunorm.rounds,
-        )
-        return Timing("ok", detail, setting, micros, error)
+        return Timing("ok", detail, setting, error=error)
 
 
 def cell(timing: Timing) -> str:
     if timing.micros is None:
         return timing.status
-    return f"{timing.micros:.{1 if timing.micros < 100 else 0}f}"
+    return f"{timing.micros:.{2 if timing.micros < 10 else 1 if timing.micros < 100 else 0}f}"

@@ -17,14 +17,13 @@ NEAR_BEST = 1.1
 @dataclass
 class Sample:
     case: Case
-    backward: bool
     route: str
     rows: list[Row] = field(default_factory=list)
     status: str = "ok"
     detail: str = ""
 
     def __str__(self) -> str:
-        return " ".join(bench_words(self.case) + ["--backward"] * self.backward)
+        return " ".join(bench_words(self.case))
 
     @property
     def pick(self) -> Row:
@@ -41,14 +40,14 @@ class Sample:
 
 def run(
     gpunorm: Gpunorm,
-    cases: Iterable[tuple[Case, bool]],
+    cases: Iterable[Case],
     routes: list[str],
     budget: Deadline,
     patience: float,
 ) -> Iterator[Sample]:
-    for case, backward in cases:
+    for case in cases:
         for route in routes:
-            sample, deadline = Sample(case, backward, route), Deadline(patience, budget)
+            sample, deadline = Sample(case, route), Deadline(patience, budget)
             if route == "files" and case.dtype == "bf16":
                 # .npy has no bf16.
                 sample.case = replace(case, dtype="f16")
@@ -56,10 +55,9 @@ def run(
                 deadline.left()
                 print(f"{route}: {sample}", file=sys.stderr)
                 if route == "files":
-                    sample.rows = [on_files(gpunorm, sample.case, backward, deadline)]
+                    sample.rows = [on_files(gpunorm, sample.case, deadline)]
                 else:
-                    options = ["--backward"] * backward
-                    options += ["--slices", "--strategy", "auto"] if route == "slices" else []
+                    options = ["--slices", "--strategy", "auto"] if route == "slices" else []
                     options += ["--tune"] if route == "tuner" else []
                     sample.rows = gpunorm.bench(case, deadline, *options)
             except NoResultError as fault:

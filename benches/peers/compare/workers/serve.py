@@ -11,8 +11,10 @@ from typing import Protocol
 
 from .. import tensors
 from ..cases import Case
-from ..outcome import MissingError, NoResultError
+from ..outcome import MissingError, NoResultError, UnsupportedError
 from ..tensors import Array
+
+ONLY_PLAIN = "it is timed only on plain forward passes in f32 and f16"
 
 
 class Layer(Protocol):
@@ -51,6 +53,8 @@ def main() -> None:
             layer = None
             runs.clear()
             case = Case.from_words(list(words))
+            if module != "pytorch" and (case.backward or case.block or case.dtype == "bf16"):
+                raise UnsupportedError(ONLY_PLAIN)
             layer = load(case, *tensors.read_inputs(Path(), case))
             return " ".join(layer.settings)
         assert layer

@@ -13,6 +13,8 @@ use rayon::prelude::*;
 use rten_simd::SimdOp;
 use rten_vecmath::{Normalize, NormalizeOptions, Silu, Sum, SumSquare, SumSquareSub};
 
+const SERIAL_LEN: usize = 1 << 17;
+
 struct Rten {
     case: Case,
     input: Vec<f32>,
@@ -26,13 +28,11 @@ impl Rten {
         let (channels, plane) = (shape[1], shape[2..].iter().product::<usize>());
         let [scale, bias, given_mean, given_var] =
             [0, 1, 2, 3].map(|row| &self.parameters[row * channels..][..channels]);
-        let (by_rows, given, rms) = (shape.len() == 2, layer == "batch", layer == "rms");
+        let (by_rows, given, rms) = (layer == "layer" || layer == "rms", layer == "batch", layer == "rms");
         let planes = if layer == "group" { channels / groups } else { 1 };
         let run = if by_rows { channels } else { plane };
 
-        let sets =
-            self.input.par_chunks(planes * run).zip(self.output.par_chunks_mut(planes * run));
-        sets.enumerate().for_each(|(set, (input, output))| {
+        let normalize = |(set, (input, output)): (usize, (&[f32], &mut [MaybeUninit<f32>]))| {
             let (first, count) = (set * planes % channels, input.len() as f32);
             let (mean, var) = if given {
                 (given_mean[first], given_var[first])
@@ -58,7 +58,14 @@ impl Rten {
                     rten_simd::SimdUnaryOp::map_mut(&Silu {}, normalized);
                 }
             }
-        });
+        };
+        let (input, output, len) = (&self.input, &mut self.output, planes * run);
+        // Its operators would use the pool even here, which costs more than the work.
+        if input.len() <= SERIAL_LEN {
+            input.chunks(len).zip(output.chunks_mut(len)).enumerate().for_each(normalize);
+        } else {
+            input.par_chunks(len).zip(output.par_chunks_mut(len)).enumerate().for_each(normalize);
+        }
     }
 }
 
