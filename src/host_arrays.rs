@@ -11,6 +11,9 @@ pub(crate) struct HostArrays<'a> {
     all: [Option<Bytes<'a>>; Operand::COUNT],
     /// Of those that were not given as bytes.
     dtypes: [Option<DType>; Operand::COUNT],
+    /// The results were just allocated, so zeroing each page brings it into the cache.
+    #[cfg(feature = "cpu")]
+    pub are_fresh: bool,
 }
 
 pub(crate) enum Bytes<'a> {

@@ -338,7 +338,7 @@ impl Layer {
 
 #[cfg(feature = "cpu")]
 impl Layer {
-    /// It does not compare how many values the parameters hold.
+    /// It does not compare how many values the parameters hold, and fails if there are lengths.
     #[inline]
     pub(crate) fn differs_only_in_values(&self, other: &Self) -> bool {
         let options = |layer: &Self| {
@@ -379,7 +379,8 @@ impl Layer {
         };
         is_same_kind
             && options(self) == options(other)
-            && self.lengths == other.lengths
+            && self.lengths.is_none()
+            && other.lengths.is_none()
             && self.scale.differs_only_in_values(&other.scale)
             && self.bias.differs_only_in_values(&other.bias)
             && match (&self.broadcast_addend, &other.broadcast_addend) {

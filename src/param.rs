@@ -179,7 +179,7 @@ impl<T: Element, const N: usize> From<[T; N]> for Param {
 /// assert_eq!(y, [-1.0, 1.0, 0.0]);
 /// # Ok::<(), Error>(())
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub enum Lengths {
     /// One length per sample.
     Values(Arc<[u32]>),

@@ -24,6 +24,7 @@ fn polynomial<S: Simd, const N: usize>(x: Vector<S>, from_highest: [f32; N]) -> 
 
 /// `2^x`, to about 2e-7 of the result. It is 0 or infinite near the ends of the range, and anything for NaN.
 #[inline(always)]
+#[expect(clippy::approx_constant, reason = "the coefficient is fitted")]
 fn exp2<S: Simd>(x: Vector<S>) -> Vector<S> {
     // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits, here with the exponent's bias.
     const ROUNDER: f32 = 12_582_912.0 + 127.0;

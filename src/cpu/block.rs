@@ -20,8 +20,8 @@ macro_rules! unrolled {
     };
     (@ $index:ident, $end:expr, $body:expr, $($value:literal)*) => {{
         $(if const { $value < $end } {
-            // The remainder keeps steps that are left out from being refused as out of bounds.
-            let $index: usize = const { $value % if $end > 0 { $end } else { 1 } };
+            // A step that is left out must not be refused as out of bounds.
+            let $index: usize = const { if $value < $end { $value } else { 0 } };
             $body;
         })*
     }};

@@ -19,9 +19,12 @@ use super::vector::LANES;
 use crate::Operand;
 use crate::geometry::PerDim;
 
+/// Names the two sums for each set: of gradients, or in a forward pass of distances.
+pub(super) const SET_SUMS: Operand = Operand::GradientSums;
+
 /// The sums that a pass can add to.
 pub(super) const SUMMED: [Operand; 4] =
-    [Operand::GradientSums, Operand::GradBias, Operand::GradScale, Operand::GradBroadcastAddend];
+    [SET_SUMS, Operand::GradBias, Operand::GradScale, Operand::GradBroadcastAddend];
 
 /// An array for each of [`SUMMED`] that is wanted.
 pub(super) type Sums<'a> = [Option<Array<'a>>; SUMMED.len()];
@@ -79,18 +82,17 @@ impl Division<'_> {
         };
 
         let common = sums.map(|array| array.filter(|array| array.strides[dim] == 0));
-        match common.iter().flatten().map(|array| region.len_of(array.strides)).max() {
-            None => both(sums, is_large),
-            Some(len) if region.len() <= len * if is_large { FEW_TERMS } else { MANY_TERMS } => {
-                both(sums, false);
-            }
-            Some(_) => {
-                let apart = common.map(|array| Some(OwnSums::new(array?, &right)));
-                let own = |index: usize| apart[index].as_ref().map(|own| own.array(&right));
-                both(&std::array::from_fn(|index| own(index).or(sums[index])), is_large);
-                apart.iter().flatten().for_each(|own| own.add_to_whole(self.level, &right));
-            }
+        if common.iter().all(Option::is_none) {
+            return both(sums, is_large);
         }
+        let most_terms = if is_large { FEW_TERMS } else { MANY_TERMS };
+        let has_many_terms =
+            |array: &Array| region.len() > region.len_of(array.strides) * most_terms;
+        let apart = common.map(|array| Some(OwnSums::new(array.filter(has_many_terms)?, &right)));
+        let own = |index: usize| apart[index].as_ref().map(|own| own.array(&right));
+        let are_all_apart = common.iter().flatten().all(has_many_terms);
+        both(&std::array::from_fn(|index| own(index).or(sums[index])), is_large && are_all_apart);
+        apart.iter().flatten().for_each(|own| own.add_to_whole(self.level, &right));
     }
 }
 

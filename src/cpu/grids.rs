@@ -51,7 +51,7 @@ pub(super) fn is_result(operand: Operand) -> bool {
 /// A tile's operands. Every element of every grid is valid for as long as this lives.
 pub(super) struct Grids<'a> {
     pub level: Level,
-    /// Whether any of them does.
+    /// Whether any result bypasses the cache.
     pub streams: bool,
     tile: &'a Tile,
     all: [Option<Grid>; Operand::COUNT],
@@ -103,7 +103,7 @@ impl<'a> Grids<'a> {
     #[inline]
     pub fn keep(&mut self, operand: Operand, array: &Array<'a>, ahead: Ahead) {
         if self.all[operand as usize].is_none() {
-            self.bind(operand, array, Transfer::Gather);
+            self.bind(operand, array, Transfer::Gather, |varies| varies);
         }
         if let (Some(grid), Some(ahead)) = (&mut self.all[operand as usize], ahead) {
             let [one, other] = ahead
@@ -112,14 +112,23 @@ impl<'a> Grids<'a> {
         }
     }
 
-    /// `how` is what a staged copy would need.
+    /// `how` is what a staged copy would need. `spread` is told along which levels the array varies, and
+    /// may ask for a grid that has more.
     #[inline]
-    pub fn bind(&mut self, operand: Operand, array: &Array<'a>, how: Transfer) {
+    pub fn bind(
+        &mut self,
+        operand: Operand,
+        array: &Array<'a>,
+        how: Transfer,
+        spread: impl FnOnce([bool; 3]) -> [bool; 3],
+    ) {
         let (placement, size) = (self.tile.placement(array.strides), array.dtype.size());
         assert!(array.is_writable || !is_result(operand));
         self.bound.insert(operand);
-        if !placement.is_regular {
-            return self.stage(operand, array, how, placement.strides);
+        let varies = placement.strides.map(|stride| stride != 0);
+        let levels = spread(varies);
+        if !placement.is_regular || levels != varies {
+            return self.stage(operand, array, how, levels);
         }
         self.streams |= array.streams;
         self.all[operand as usize] = Some(Grid {
@@ -135,11 +144,11 @@ impl<'a> Grids<'a> {
         });
     }
 
-    /// The copy has only the levels along which the array `varies`.
+    /// The copy has only these levels.
     #[inline(never)]
-    fn stage(&mut self, operand: Operand, array: &Array<'a>, how: Transfer, varies: [usize; 3]) {
+    fn stage(&mut self, operand: Operand, array: &Array<'a>, how: Transfer, levels: [bool; 3]) {
         let (mut strides, mut len) = ([0; 3], 1);
-        for level in [COLUMNS, ROWS, LAYERS].into_iter().filter(|&level| varies[level] != 0) {
+        for level in [COLUMNS, ROWS, LAYERS].into_iter().filter(|&level| levels[level]) {
             strides[level] = len;
             len *= self.tile.shape[level];
             if level == COLUMNS && len >= LANES {

@@ -5,13 +5,13 @@ use fearless_simd::prelude::*;
 use super::activation::{activate, between, bounds, slope, step};
 use super::block::Term::{self, Product, Value};
 use super::block::{Block, each};
+use super::divide::SET_SUMS;
 use super::place::Place;
 use super::variant::Variant;
 use super::walk::Kernel;
 use crate::Operand::{
     self, Addend, Bias, BroadcastAddend, GradAddend, GradBias, GradBroadcastAddend, GradInput,
-    GradOutput, GradResidual, GradScale, GradSum, GradientSums, Input, Output, Residual, Scale,
-    Statistics, Sum,
+    GradOutput, GradResidual, GradScale, GradSum, Input, Output, Residual, Scale, Statistics, Sum,
 };
 use crate::{Activation, Layer};
 
@@ -45,7 +45,7 @@ pub(super) struct Distances {
 }
 
 impl Kernel<2> for Distances {
-    const SUMS: [(Operand, usize); 2] = [(GradientSums, 0), (GradientSums, 1)];
+    const SUMS: [(Operand, usize); 2] = [(SET_SUMS, 0), (SET_SUMS, 1)];
     const READS: &[(Operand, u8)] = &[(Input, 1), (Statistics, 1)];
 
     fn is_plain(self) -> bool {
@@ -161,7 +161,7 @@ pub(super) struct GradientTerms(pub Epilogue);
 
 impl Kernel<4> for GradientTerms {
     const SUMS: [(Operand, usize); 4] =
-        [(GradientSums, 0), (GradientSums, 1), (GradBias, 0), (GradScale, 0)];
+        [(SET_SUMS, 0), (SET_SUMS, 1), (GradBias, 0), (GradScale, 0)];
     const READS: &[(Operand, u8)] =
         &[(Input, 1), (Statistics, 3), (Scale, 1), (Bias, 1), (GradOutput, 1)];
 

@@ -94,7 +94,9 @@ impl CpuNorm {
     ) -> Result<Vec<T>> {
         let prepared = recent::prepared(self.level, layer, tensor, Pass::Forward)?;
         let mut output = new_output(&prepared.problem, input)?;
-        prepared.run_with(self.level, layer, &mut Slices::new(input).output(&mut output).arrays)?;
+        let mut slices = Slices::new(input).output(&mut output);
+        slices.arrays.are_fresh = true;
+        prepared.run_with(self.level, layer, &mut slices.arrays)?;
         Ok(output)
     }
 

@@ -48,7 +48,7 @@ impl CpuPrepared {
         self.run_with(self.level, &self.problem.layer, &mut slices.arrays)
     }
 
-    /// Takes the parameters' values from `layer`.
+    /// Takes the parameters' values from `layer`. A schedule suits every instruction set.
     ///
     /// Not generic, so that the kernels are compiled once, with this crate's optimization level.
     #[inline(never)]

@@ -21,7 +21,7 @@ struct Entry {
 }
 
 thread_local! {
-    /// The latest is last.
+    /// The oldest is first, and makes way when there are too many.
     static RECENT: RefCell<Vec<Entry>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -65,6 +65,10 @@ fn remember(
     pass: Pass,
 ) -> Result<Rc<CpuPrepared>> {
     let mut prepared = CpuPrepared::new(level, layer, tensor, pass)?;
+    // Each batch has other lengths.
+    if layer.lengths.is_some() {
+        return Ok(Rc::new(prepared));
+    }
     prepared.problem.layer.drop_values();
     let prepared = Rc::new(prepared);
     _ = RECENT.try_with(|recent| {

@@ -16,7 +16,7 @@ use smallvec::SmallVec;
 use super::region::Region;
 use super::tile::{COLUMNS, LAYERS, ROWS, Tile};
 use super::vector::LANES;
-use super::walk::{BAND, Direction};
+use super::walk::{BAND, Direction, MOST_TERMS};
 use crate::Operand;
 use crate::geometry::{MAX_DIMS, Part, PerDim, Spanned};
 use crate::problem::Problem;
@@ -26,9 +26,8 @@ use crate::view::View;
 const TILE_BYTES: usize = 128 << 10;
 /// Columns have more to set up.
 const DOWN_TILE_BYTES: usize = 256 << 10;
-const TRANSPOSED_TILE: usize = 16384;
-/// A tile's rows add to a sum one after another, of which `f32` bears little more than this.
-const MOST_TERMS: usize = 128;
+/// The elements in a tile that is copied.
+const STAGED_TILE: usize = 16384;
 const MOST_ROWS: usize = 512;
 /// The coefficients of this many columns stay in the nearest cache.
 const MOST_COLUMNS: usize = 1024;
@@ -72,7 +71,7 @@ pub(super) struct Schedule {
     /// Whether a second look at a cluster is cheap.
     is_cached: bool,
     /// Whether the moments start from a [`sample`](Self::sample).
-    pub samples: bool,
+    pub starts_from_sample: bool,
     /// Of all tensors together.
     pub bytes: usize,
     /// Regions of at most this many elements stay on one thread.
@@ -100,7 +99,8 @@ impl Schedule {
         let mut shape = Shape::new(problem);
         let (geometry, sums) = (&problem.geometry, problem.sums_over_sets());
         let mut order: Dims = (0..geometry.rank).collect();
-        let (direction, first_column, fold) = if shape.has_tiny_sets() {
+        let is_transposed = shape.has_tiny_sets();
+        let (direction, first_column, fold) = if is_transposed {
             (Direction::Down, shape.transposed(&mut order), 1)
         } else if shape.has_long_columns() {
             (Direction::Down, shape.kept.start, shape.down())
@@ -118,7 +118,6 @@ impl Schedule {
 
         let row_bytes = tile[first_column..].iter().product::<usize>() * fold * shape.element_size;
         let rows_ahead = |rows: usize| Some([(first_column.checked_sub(1)?, rows * fold), (0, 0)]);
-        let is_transposed = shape.has_tiny_sets();
         let prefetches = streams && !is_transposed;
         let fetches_along = (0..geometry.rank).rev().find(|&dim| cluster[dim] < geometry.dims[dim]);
         let fetches_along = fetches_along.filter(|_| prefetches && sums && is_cached);
@@ -132,7 +131,7 @@ impl Schedule {
         let ahead_of_sums = rows_ahead(BAND).filter(|_| zigzags);
         let mut schedule = Self {
             direction,
-            samples: false,
+            starts_from_sample: false,
             bytes,
             serial_len: SERIAL_BYTES / shape.bytes_per_element(),
             set_dims: order.iter().copied().filter(|&dim| !spanned[dim]).collect(),
@@ -153,7 +152,7 @@ impl Schedule {
             problem.computes_moments() && problem.centred() && problem.padding.is_none();
         if may_sample && !is_transposed && geometry.size.len() > UNSAMPLED_LEN {
             let (_, count) = schedule.sample(&Region { size: cluster, ..Region::whole(geometry) });
-            schedule.samples = 3 * count <= geometry.set_len();
+            schedule.starts_from_sample = 3 * count <= geometry.set_len();
         }
         schedule
     }
@@ -281,6 +280,20 @@ impl<'a> Shape<'a> {
         self.bytes_per_element().saturating_mul(self.problem.geometry.size.len())
     }
 
+    /// The elements in a tile with this much input, or fewer if tensors are likely to be staged.
+    fn room(&self, bytes: usize) -> usize {
+        let geometry = &self.problem.geometry;
+        let has_long_runs = |view: &View| {
+            view.is_dense(geometry)
+                || view
+                    .axes(geometry)
+                    .next()
+                    .is_some_and(|run| run.stride == 1 && run.size >= BLOCK)
+        };
+        let is_staged = !self.problem.tensors().all(|desc| has_long_runs(&desc.view));
+        if is_staged { STAGED_TILE } else { bytes / self.element_size }
+    }
+
     fn width(&self) -> usize {
         self.len(&self.kept) * self.len(&self.within)
     }
@@ -357,10 +370,7 @@ impl<'a> Shape<'a> {
         {
             first -= 1;
         }
-        let room = TILE_BYTES / self.element_size;
-        // That gradient has a term for each block.
-        let room =
-            if problem.uses(Operand::GradBroadcastAddend) { MOST_TERMS * BLOCK } else { room };
+        let room = self.room(TILE_BYTES);
         let width = self.fill(first..end, room, BLOCK);
         let adds_rows =
             problem.is_backward() && self.parameters().any(|view| view.strides[end - 1] != 0);
@@ -379,7 +389,7 @@ impl<'a> Shape<'a> {
 
     /// Returns the fold.
     fn down(&mut self) -> usize {
-        let (rows, room) = (self.len(&self.across), DOWN_TILE_BYTES / self.element_size);
+        let (rows, room) = (self.len(&self.across), self.room(DOWN_TILE_BYTES));
         let long_row = LONG_ROW_BYTES / self.element_size;
         let most = match rows {
             ..=MOST_ROWS if self.problem.sums_over_sets() => {
@@ -391,8 +401,8 @@ impl<'a> Shape<'a> {
         let width = self.fill(self.kept.start..self.within.end, most, BLOCK);
         let fold = self.fold(width, long_row);
         let most_rows = if self.problem.is_backward() { MOST_TERMS } else { 2 * MOST_TERMS };
-        let rows = self.fill(self.across.clone(), (room / width).min(most_rows * fold), fold);
-        let layers = (TILE_BYTES / self.element_size / (width * rows)).min(most_rows);
+        let rows = self.fill(self.across.clone(), (room / width).clamp(1, most_rows * fold), fold);
+        let layers = (self.room(TILE_BYTES) / (width * rows)).min(most_rows);
         self.fill(self.samples.clone(), layers, 1);
         fold
     }
@@ -421,7 +431,7 @@ impl<'a> Shape<'a> {
         let set_len = self.problem.geometry.set_len();
         self.fill(self.across.clone(), set_len, 1);
         self.fill(self.within.clone(), set_len, 1);
-        let room = (TRANSPOSED_TILE / set_len).min(MOST_COLUMNS);
+        let room = (STAGED_TILE / set_len).min(MOST_COLUMNS);
         let kept = self.fill(self.kept.clone(), room.max(2 * LANES), BLOCK);
         self.fill(self.samples.clone(), (room / kept).max(2 * LANES), LANES);
         let dims = [&self.across, &self.within, &self.kept, &self.samples];

@@ -1,7 +1,7 @@
 //! What is known of a cluster's sets, with an array for each field, so that a vector serves 16 sets.
 
-use fearless_simd::Level;
 use fearless_simd::prelude::*;
+use fearless_simd::{Level, u32x16};
 
 use super::array::Array;
 use super::buffer::{Buffer, Line};
@@ -14,7 +14,6 @@ use crate::geometry::PerDim;
 use crate::layer::Measure;
 use crate::moments::LEAST_VARIANCE;
 use crate::problem::Problem;
-use fearless_simd::u32x16;
 
 #[derive(Clone, Copy)]
 pub(super) enum Field {
@@ -37,7 +36,7 @@ pub(super) enum Field {
     SummedCount,
     Sum,
     SecondSum,
-    Padding,
+    Unused,
 
     /// One over the count.
     Share,
@@ -300,7 +299,7 @@ impl<'a> Sets<'a> {
         let (centred, count) = (self.problem.centred(), self.count);
         for_lanes!(self, lanes => {
             lanes.set(Field::SummedCount, lanes.splat(f32::from_bits(count)));
-            lanes.set(Field::Padding, lanes.splat(0.0));
+            lanes.set(Field::Unused, lanes.splat(0.0));
             if !centred {
                 lanes.set(Field::Sum, lanes.splat(0.0));
             }

@@ -10,17 +10,17 @@ use fearless_simd::Level;
 
 use super::array::Array;
 use super::buffer::Buffer;
-use super::divide::{Division, SUMMED, Sums};
+use super::divide::{Division, SET_SUMS, SUMMED, Sums};
 use super::grids::Grids;
 use super::kernels::{Backward, Distances, Epilogue, Forward, GradientTerms};
 use super::region::Region;
 use super::schedule::Schedule;
 use super::sets::{Field, Sets};
 use super::threads::Threads;
-use super::tile::Tile;
+use super::tile::{COLUMNS, Tile};
 use super::transfer::{Transfer, transfer};
 use super::vector::LANES;
-use super::walk::walk;
+use super::walk::{Direction, walk, with_few_terms};
 use crate::geometry::{MAX_DIMS, Part, PerDim};
 use crate::host_arrays::HostArrays;
 use crate::problem::Problem;
@@ -52,6 +52,7 @@ pub(super) struct Job<'a> {
     level: Level,
     problem: &'a Problem,
     schedule: &'a Schedule,
+    epilogue: Epilogue,
     arrays: [Option<Array<'a>>; Operand::COUNT],
     /// How many of a set's elements are not padding.
     count: &'a dyn Fn(usize) -> usize,
@@ -67,12 +68,19 @@ pub(super) fn run(
 ) {
     let is_empty = problem.geometry.size.len() == 0;
     for desc in problem.needs.values().filter(|desc| desc.access == Access::Write) {
-        if is_empty || SUMMED[1..].contains(&desc.operand) {
+        if is_empty || (SUMMED.contains(&desc.operand) && desc.operand != SET_SUMS) {
             given.bytes_mut(desc.operand)[..desc.bytes()].fill(0);
         }
     }
     let count = problem.valid_counts().expect("the lengths are on the host");
-    let mut job = Job { level, problem, schedule, arrays: [None; _], count: &count };
+    let mut job = Job {
+        level,
+        problem,
+        schedule,
+        epilogue: Epilogue::new(layer),
+        arrays: [None; _],
+        count: &count,
+    };
     job.take_arrays(layer, given);
     if !problem.computes_moments() && problem.running().is_some() {
         job.follow_given_moments();
@@ -80,12 +88,11 @@ pub(super) fn run(
     if is_empty {
         return;
     }
-    let mut sums = SUMMED.map(|operand| job.arrays[operand as usize]);
     // Asking about the pool would start it.
     let is_serial = problem.geometry.size.len() <= schedule.serial_len;
     let threads = if is_serial { Threads::Exactly(1) } else { Threads::sharing(schedule.bytes) };
     // Each cluster has its own sums for its sets.
-    sums[0] = None;
+    let sums = SUMMED.map(|operand| job.arrays[operand as usize].filter(|_| operand != SET_SUMS));
     // SAFETY: a cluster writes its own elements of tensors, where each has its own address, and a tensor
     // that is overwritten has the same ones. It writes records only if it holds whole sets.
     unsafe {
@@ -99,24 +106,24 @@ pub(super) fn run(
 impl<'a> Job<'a> {
     #[inline]
     fn take_arrays<'b: 'a>(&mut self, layer: &'a Layer, given: &mut HostArrays<'b>) {
-        let (problem, mut overwritten) = (self.problem, None);
+        let (problem, mut overwrites) = (self.problem, false);
         for desc in problem.needs.values() {
             let (operand, dtype) = (desc.operand, desc.dtype.unwrap_or(DType::F32));
             self.arrays[operand as usize] = if given.home(operand) != operand {
-                overwritten = Some(());
+                overwrites = true;
                 None
             } else if desc.access == Access::Read {
                 Some(Array::shared(given.take(operand), dtype, &desc.view))
             } else {
                 let mut array = Array::exclusive(given.take_mut(operand), dtype, &desc.view);
-                array.streams = self.schedule.streams && operand.is_tensor();
+                array.streams = self.schedule.streams && operand.is_tensor() && !given.are_fresh;
                 Some(array)
             };
             if let (None, Some(array)) = (desc.dtype, &mut self.arrays[operand as usize]) {
                 *array = array.of_records(&self.schedule.record_strides);
             }
         }
-        for desc in overwritten.iter().flat_map(|()| problem.tensors()) {
+        for desc in problem.tensors().take_while(|_| overwrites) {
             let home = given.home(desc.operand);
             if let Some(result) =
                 self.arrays[home as usize].as_mut().filter(|_| home != desc.operand)
@@ -262,7 +269,7 @@ impl<'a> Job<'a> {
     #[inline]
     fn moments(&self, region: &Region, sets: &Sets, mut sum: impl FnMut(f32)) {
         let problem = self.problem;
-        if self.schedule.samples {
+        if self.schedule.starts_from_sample {
             let (sample, count) = self.schedule.sample(region);
             let sums = [Some(sets.array(Field::Sum, 2)), None, None, None];
             self.tile(
@@ -342,7 +349,7 @@ impl<'a> Job<'a> {
     where
         'a: 'b,
     {
-        let (schedule, epilogue) = (self.schedule, Epilogue::new(&self.problem.layer));
+        let (schedule, epilogue) = (self.schedule, self.epilogue);
         let ahead =
             schedule.ahead(sets.region, &self.problem.geometry.dims, stage == Stage::Results);
         let (direction, prefetches) = (schedule.direction, ahead.is_some());
@@ -367,14 +374,29 @@ impl<'a> Job<'a> {
             keep(&[Operand::GradSum]);
             for operand in RESULTS {
                 if let Some(array) = self.array(operand) {
-                    grids.bind(operand, array, Transfer::Scatter);
+                    grids.bind(operand, array, Transfer::Scatter, |varies| varies);
                 }
             }
         }
-        grids.bind(Operand::Statistics, &sets.array(Field::Centre, fields), Transfer::Gather);
+        // Where sums run down, even a single set is given for each column, as the plain variants expect.
+        let (shape, held) = (grids.shape(), Some(direction).filter(|_| stage != Stage::Results));
+        let by_column = direction == Direction::Down && shape[COLUMNS] > 1;
+        let of_sets = |[layers, rows, columns]: [bool; 3]| [layers, rows, columns || by_column];
+        grids.bind(
+            Operand::Statistics,
+            &sets.array(Field::Centre, fields),
+            Transfer::Gather,
+            of_sets,
+        );
         for (operand, array) in SUMMED.into_iter().zip(sums) {
             if let Some(array) = array {
-                grids.bind(operand, array, Transfer::Add);
+                grids.bind(operand, array, Transfer::Add, |varies| {
+                    with_few_terms(
+                        if operand == SET_SUMS { of_sets(varies) } else { varies },
+                        shape,
+                        held,
+                    )
+                });
             }
         }
         match stage {

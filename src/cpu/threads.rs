@@ -29,7 +29,7 @@ impl Threads {
 
     /// Whether halves of so many parts are too uneven for a thread each, and should each have all.
     pub fn would_idle(self, parts: usize) -> bool {
-        self != Self::Pool && matches!(parts, 3 | 5)
+        self == Self::Exactly(2) && matches!(parts, 3 | 5)
     }
 
     pub fn join(self, first: impl FnOnce(Self) + Send, second: impl FnOnce(Self) + Send) {

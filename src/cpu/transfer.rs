@@ -18,7 +18,7 @@ pub(super) enum Transfer {
     Gather,
     /// To the array.
     Scatter,
-    /// To the array, where all values that share an address add to what is there.
+    /// To the array, where all values that share an address add to what is there. It spoils the copy.
     Add,
 }
 
@@ -47,42 +47,81 @@ pub(super) fn transfer(
 ) {
     let mut axes = Axes::new();
     for own in &tile.axes {
-        let axis = Axis {
-            size: own.size,
-            array: array.strides[own.dim] * own.step,
-            copy: strides[own.level],
-        };
+        let (array, copy) = (array.strides[own.dim] * own.step, strides[own.level]);
         strides[own.level] *= own.size;
-        match axes.last_mut() {
-            _ if axis.copy == 0 => {}
-            Some(last)
-                if (axis.array, axis.copy) == (last.array * last.size, last.copy * last.size) =>
-            {
-                last.size *= axis.size;
-            }
-            _ => axes.push(axis),
+        if copy != 0 {
+            push_joined(&mut axes, Axis { size: own.size, array, copy });
         }
     }
     let reach =
         |stride: fn(&Axis) -> usize| axes.iter().map(|axis| stride(axis) * (axis.size - 1)).sum();
-    let (first, share) = (
-        array.locate(&tile.region, reach(|axis| axis.array)),
-        copy.len() / usize::from(array.fields) * LANES,
-    );
+    let first = array.locate(&tile.region, reach(|axis| axis.array));
+    let share = copy.len() / usize::from(array.fields) * LANES;
     assert!(reach(|axis| axis.copy) < share && (how == Transfer::Gather || array.is_writable));
-    let lanes =
-        if axes.first().is_some_and(|axis| axis.copy == 1) { axes.remove(0) } else { SINGLE };
     if array.fields > 1 {
         axes.push(Axis { size: array.fields.into(), array: array.field_stride, copy: share });
     }
+    let copy = copy.as_ptr().cast_mut().cast();
+    // SAFETY: both reaches were checked, and both sides are cells or are only read.
+    unsafe {
+        if how == Transfer::Add {
+            add_pairwise(level, &mut axes, copy);
+        }
+        move_all(level, how, array.dtype, first, copy, &mut axes);
+    }
+}
 
-    let (array, dtype, copy) = (first, array.dtype, copy.as_ptr().cast_mut().cast());
+fn push_joined(axes: &mut Axes, axis: Axis) {
+    match axes.last_mut() {
+        Some(last)
+            if (axis.array, axis.copy) == (last.array * last.size, last.copy * last.size) =>
+        {
+            last.size *= axis.size;
+        }
+        _ => axes.push(axis),
+    }
+}
+
+/// Folds the copy in half along the axes that the array lacks, until few terms are left for each sum.
+///
+/// # Safety
+/// Every address that the axes reach in the copy must be valid.
+unsafe fn add_pairwise(level: Level, axes: &mut Axes, copy: *mut f32) {
+    let is_long =
+        |axis: &Axis| axis.array == 0 && axis.size > if axis.copy == 1 { 8 * LANES } else { 4 };
+    while let Some(long) = axes.iter().rposition(is_long) {
+        let (half, mut halves) = (axes[long].size / 2, Axes::new());
+        axes[long].size -= half;
+        for (index, axis) in axes.iter().enumerate() {
+            let size = if index == long { half } else { axis.size };
+            push_joined(&mut halves, Axis { size, array: axis.copy, copy: axis.copy });
+        }
+        let upper = copy.wrapping_add(axes[long].size * axes[long].copy);
+        // SAFETY: both halves lie within the axes as they were.
+        unsafe { move_all(level, Transfer::Add, DType::F32, copy.cast(), upper, &mut halves) };
+    }
+}
+
+/// # Safety
+/// Every address that the axes reach must be valid.
+unsafe fn move_all(
+    level: Level,
+    how: Transfer,
+    dtype: DType,
+    array: *mut u8,
+    copy: *mut f32,
+    axes: &mut [Axis],
+) {
+    let (lanes, axes) = match axes {
+        [lanes @ Axis { copy: 1, .. }, others @ ..] => (*lanes, others),
+        _ => (SINGLE, axes),
+    };
     macro_rules! run {
         ($how:expr, $type:ty) => {
             dispatch!(level, simd => {
                 let mover = Mover::<_, $type, { $how as u8 }> { simd, array: array.cast(), copy };
-                // SAFETY: both reaches were checked, and both sides are cells or are only read.
-                unsafe { mover.all(lanes, &mut axes) }
+                // SAFETY: the caller's promise.
+                unsafe { mover.all(lanes, axes) }
             })
         };
     }

@@ -9,8 +9,10 @@ use fearless_simd::prelude::*;
 use super::block::{Block, Term, sums_of, unrolled};
 use super::buffer::Line;
 use super::cache::{LINE, STREAMED, fence, prefetch};
+use super::divide::SET_SUMS;
 use super::grids::{Grid, Grids};
 use super::place::{Place, Streamed};
+use super::tile::{COLUMNS, LAYERS, ROWS};
 use super::variant::{General, Plain, PlainOf, Variant};
 use super::vector::{LANES, Vector, dispatch, has_plain};
 use crate::{DType, Operand, bf16, f16};
@@ -29,6 +31,34 @@ pub(super) enum Direction {
     Down,
 }
 
+/// `f32` bears little more than this many terms that are added one after another.
+pub(super) const MOST_TERMS: usize = 128;
+
+/// Gives a sum more levels of its own until a walk adds few enough terms to each of its values. `held` is
+/// the way along which the kernel holds sums in registers.
+#[inline]
+pub(super) fn with_few_terms(
+    mut levels: [bool; 3],
+    [layers, rows, width]: [usize; 3],
+    held: Option<Direction>,
+) -> [bool; 3] {
+    let blocks = width.div_ceil(2 * LANES);
+    for more in [LAYERS, COLUMNS, ROWS] {
+        let terms = match (held, levels[COLUMNS]) {
+            (Some(Direction::Along), false) => [layers, rows.div_ceil(LANES), blocks.div_ceil(RUN)],
+            (Some(Direction::Down), true) => [layers, rows.div_ceil(BAND), 1],
+            _ => [layers, rows, blocks],
+        };
+        if (0..3).filter(|&level| !levels[level]).map(|level| terms[level]).product::<usize>()
+            <= MOST_TERMS
+        {
+            break;
+        }
+        levels[more] |= terms[more] > 1;
+    }
+    levels
+}
+
 /// What is done with each block. It returns a term for each of its sums.
 pub(super) trait Kernel<const SUMS: usize>: Copy {
     /// The operand and the field of each sum. Those that the tile lacks are dropped.
@@ -44,6 +74,10 @@ pub(super) trait Kernel<const SUMS: usize>: Copy {
     fn at<S: Simd, V: Variant, const N: usize>(self, place: Place<S, V, N>) -> [Term<S, N>; SUMS];
 }
 
+const fn reads(operands: &[(Operand, u8)], wanted: Operand) -> bool {
+    matches!(operands, [(first, _), rest @ ..] if *first as u8 == wanted as u8 || reads(rest, wanted))
+}
+
 /// Runs a kernel on every element of a tile. One that writes tensors goes along the rows in any case.
 #[inline]
 pub(super) fn walk<K: Kernel<SUMS>, const SUMS: usize>(
@@ -54,13 +88,14 @@ pub(super) fn walk<K: Kernel<SUMS>, const SUMS: usize>(
 ) {
     macro_rules! plain {
         ($plain:expr, $type:ty) => {
-            match ($plain.sets_by_column, $plain.scale_by_column && K::READS.len() > 2) {
+            match ($plain.sets_by_column, $plain.scale_by_column && reads(K::READS, Operand::Scale))
+            {
                 (false, false) => walk_as::<K, PlainOf<$type, false, false>, SUMS>,
                 (true, false) => walk_as::<K, PlainOf<$type, true, false>, SUMS>,
-                (false, true) if const { K::READS.len() > 2 } => {
+                (false, true) if const { reads(K::READS, Operand::Scale) } => {
                     walk_as::<K, PlainOf<$type, false, true>, SUMS>
                 }
-                (true, true) if const { K::READS.len() > 2 } => {
+                (true, true) if const { reads(K::READS, Operand::Scale) } => {
                     walk_as::<K, PlainOf<$type, true, true>, SUMS>
                 }
                 _ => unreachable!(),
@@ -88,6 +123,8 @@ pub(super) fn walk<K: Kernel<SUMS>, const SUMS: usize>(
     grids.finish();
 }
 
+/// # Safety
+/// The variant must serve the grids, and a fence must follow if they stream.
 #[inline(never)]
 unsafe fn walk_as<K: Kernel<SUMS>, V: Variant, const SUMS: usize>(
     kernel: K,
@@ -125,10 +162,10 @@ unsafe fn walk_as<K: Kernel<SUMS>, V: Variant, const SUMS: usize>(
         walk!(Along, write_rows)
     } else if const { matches!(V::PLAIN, Some(Plain { sets_by_column: false, .. })) } {
         walk!(Along, sum_rows)
-    } else if const { V::PLAIN.is_some() } || direction == Direction::Down {
-        walk!(Down, sum_columns)
-    } else if const { V::PLAIN.is_none() } {
+    } else if V::IS_GENERAL && direction == Direction::Along {
         walk!(Along, sum_rows)
+    } else {
+        walk!(Down, sum_columns)
     }
 }
 
@@ -151,7 +188,7 @@ impl<S: Simd, K: Kernel<SUMS>, const N: usize, const SUMS: usize> Run<S, K, N, S
         for &(operand, fields) in K::READS {
             assert!(start.grid(operand).fields >= fields);
         }
-        assert!(start.find(Operand::GradientSums).is_none_or(|sums| sums.fields >= 2));
+        assert!(start.find(SET_SUMS).is_none_or(|sums| sums.fields >= 2));
         assert!(V::PLAIN.is_none() || K::RESULT.is_none_or(|result| start.has(result)));
     }
 
@@ -160,7 +197,7 @@ impl<S: Simd, K: Kernel<SUMS>, const N: usize, const SUMS: usize> Run<S, K, N, S
     fn holds<V: Variant>(&self, place: Place<S, V, N>, operand: Operand) -> bool {
         match (place.find(operand), self.direction) {
             _ if K::RESULT.is_some() => false,
-            _ if operand == Operand::GradientSums => true,
+            _ if operand == SET_SUMS => true,
             (None, _) => false,
             (Some(grid), Direction::Along) => !grid.has_columns,
             (Some(grid), Direction::Down) => grid.has_columns && grid.row == 0,
@@ -171,7 +208,7 @@ impl<S: Simd, K: Kernel<SUMS>, const N: usize, const SUMS: usize> Run<S, K, N, S
     fn step<V: Variant>(&mut self, place: Place<S, V, N>) {
         if self.prefetches {
             place.prefetch(Operand::Input);
-            if const { K::READS.len() > 4 } {
+            if const { reads(K::READS, Operand::GradOutput) } {
                 place.prefetch(Operand::GradOutput);
             }
             if V::IS_GENERAL {
@@ -184,7 +221,7 @@ impl<S: Simd, K: Kernel<SUMS>, const N: usize, const SUMS: usize> Run<S, K, N, S
         unrolled!(sum in SUMS, of 4 => {
             if self.holds(place, K::SUMS[sum].0) {
                 self.held[sum] = place.accumulate(self.held[sum], terms[sum]);
-            } else if const { V::IS_GENERAL || SUMS == 4 } && place.has(K::SUMS[sum].0) {
+            } else if const { V::IS_GENERAL || K::RESULT.is_none() } && place.has(K::SUMS[sum].0) {
                 place.add(K::SUMS[sum], terms[sum]);
             }
         });
@@ -266,6 +303,7 @@ impl<S: Simd, K: Kernel<SUMS>, const N: usize, const SUMS: usize> Run<S, K, N, S
             for first in (0..rows).step_by(LANES) {
                 let count = (rows - first).min(LANES);
                 for column in (0..width).step_by(run_len) {
+                    #[expect(clippy::needless_range_loop, reason = "it is the inner index")]
                     for row in 0..count {
                         let mut run = self;
                         run.row(

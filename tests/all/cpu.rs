@@ -10,7 +10,7 @@ use proptest::prelude::*;
 
 use crate::draws::{any_case, any_gaps, draws};
 use crate::support::{LAYOUTS, TYPES, assert_right, gpu, outcome, placed_outcome};
-use gpunorm::reference::{Addend, Case, Kind, Placements, Reference};
+use gpunorm::reference::{Addend, Affine, Case, Kind, Placements, Reference};
 
 static POOLS: LazyLock<[rayon::ThreadPool; 3]> = LazyLock::new(|| {
     [1, 2, 7].map(|threads| rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap())
@@ -74,6 +74,39 @@ fn every_arrangement_matches_f64() {
     for (index, (kind, layout, shape)) in shapes.into_iter().enumerate() {
         let case = Case::new(kind, TYPES[index % 3], layout, shape).with_backward();
         assert_right_on_any_threads(&case, &Placements::new(&case, &Default::default()));
+    }
+}
+
+/// Every term after the first is just too small to change it, unless they are added among themselves.
+#[test]
+fn small_terms_after_a_large_one_are_not_lost() {
+    let norm = |kind, layout, shape: &[usize]| Case::new(kind, DType::F32, layout, shape);
+    let cases = [
+        norm(Kind::Instance, Layout::Nhwc, &[1, 2, 128, 128]),
+        norm(Kind::Group(1), Layout::Nhwc, &[1, 1024, 64]),
+        norm(Kind::BatchTraining, Layout::Nchw, &[7, 2, 5000]),
+        Case { scale: Affine::Along(0b110), ..norm(Kind::Layer(-1), Layout::Nchw, &[8, 128, 256]) },
+        Case {
+            axes: vec![1],
+            bias: Affine::Along(0),
+            ..norm(Kind::Layer(1), Layout::Nchw, &[1, 128, 1024])
+        },
+        Case {
+            addend: Addend::Broadcast(Affine::Along(0)),
+            ..norm(Kind::Batch, Layout::Nhwc, &[1, 1024, 128])
+        },
+    ];
+    for (case, small) in cases.iter().flat_map(|case| [6e-8, 9e-10].map(|small| (case, small))) {
+        let case = case.clone().with_backward();
+        let mut data = case.data();
+        let large = if small > 1e-9 { *case.shape.last().unwrap() } else { 1 };
+        for (index, (x, dy)) in data.input.iter_mut().zip(&mut data.grad_output).enumerate() {
+            *x = if index == 0 { 32_847.637 } else { [-1.0, 1.0][index / 2 % 2] };
+            *dy = if index < large { 1.0 } else { small };
+        }
+        for cpu in CpuNorm::each_instruction_set() {
+            assert_right(&case, &data, &outcome(&case, &data, &AutoNorm::Cpu(cpu)));
+        }
     }
 }
 

@@ -28,9 +28,7 @@ def _micros(command: list[str], deadline: Deadline, env: Mapping[str, str]) -> f
     return statistics.median(seconds) * 1e6
 
 
-def on_files(
-    gpunorm: Gpunorm, case: Case, deadline: Deadline, shader_cache: bool = True
-) -> Row:
+def on_files(gpunorm: Gpunorm, case: Case, deadline: Deadline, shader_cache: bool = True) -> Row:
     """Backward, the command runs both passes and writes two tensors."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

@@ -28,7 +28,8 @@ impl Rten {
         let (channels, plane) = (shape[1], shape[2..].iter().product::<usize>());
         let [scale, bias, given_mean, given_var] =
             [0, 1, 2, 3].map(|row| &self.parameters[row * channels..][..channels]);
-        let (by_rows, given, rms) = (layer == "layer" || layer == "rms", layer == "batch", layer == "rms");
+        let (by_rows, given, rms) =
+            (layer == "layer" || layer == "rms", layer == "batch", layer == "rms");
         let planes = if layer == "group" { channels / groups } else { 1 };
         let run = if by_rows { channels } else { plane };
 
