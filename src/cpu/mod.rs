@@ -14,6 +14,7 @@ mod recent;
 mod region;
 mod schedule;
 mod sets;
+mod shape;
 mod stages;
 mod threads;
 mod tile;
