@@ -193,7 +193,7 @@ impl FromIterator<Operand> for OperandSet {
 #[derive(Clone, Debug)]
 pub(crate) struct OperandMap<T> {
     pub keys: OperandSet,
-    values: SmallVec<[T; 4]>,
+    values: SmallVec<T, 4>,
 }
 
 impl<T> Default for OperandMap<T> {

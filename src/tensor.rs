@@ -39,7 +39,7 @@ pub enum Layout {
 pub struct TensorDesc {
     dtype: DType,
     pub(crate) layout: Layout,
-    pub(crate) shape: SmallVec<[usize; 5]>,
+    pub(crate) shape: SmallVec<usize, 5>,
     dtypes: BTreeMap<Operand, DType>,
     placements: BTreeMap<Operand, Placement>,
 }

@@ -102,7 +102,7 @@ impl View {
         geometry: &Geometry,
         elements: Range<usize>,
     ) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
-        let (offset, axes): (_, smallvec::SmallVec<[_; 4]>) =
+        let (offset, axes): (_, smallvec::SmallVec<_, 4>) =
             (self.offset, self.axes(geometry).collect());
         let contiguous = axes.first().filter(|axis| axis.stride == 1).map_or(1, |axis| axis.size);
         let mut next = elements.start;

@@ -4,12 +4,7 @@
 wasm=wasm32-unknown-unknown
 target_dir=${CARGO_TARGET_DIR:-target}
 
-# shellcheck source=scripts/find-rust.sh
-source ../scripts/find-rust.sh
-
-find_wasm_rust() {
-    find_rust "$wasm" 1.96.0 "$@"
-}
+rustup target add "$wasm"
 
 # bindgen MODULE FOLDER, where MODULE is such as debug/gpunorm_demo.
 bindgen() {

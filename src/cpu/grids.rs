@@ -57,9 +57,9 @@ pub(super) struct Grids<'a> {
     all: [Option<Grid>; Operand::COUNT],
     bound: OperandSet,
     /// The copies of what is read.
-    gathered: SmallVec<[Buffer; 6]>,
+    gathered: SmallVec<Buffer, 6>,
     /// The copies of results, with what to do when the kernel has run.
-    pending: SmallVec<[Pending<'a>; 4]>,
+    pending: SmallVec<Pending<'a>, 4>,
 }
 
 struct Pending<'a> {

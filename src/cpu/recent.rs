@@ -16,7 +16,7 @@ const MOST_ENTRIES: usize = 8;
 struct Entry {
     tensor: TensorDesc,
     /// How many values each parameter held.
-    lens: SmallVec<[usize; 5]>,
+    lens: SmallVec<usize, 5>,
     prepared: Rc<CpuPrepared>,
 }
 

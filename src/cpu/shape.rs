@@ -38,7 +38,7 @@ pub(super) const BLOCK: usize = 4 * LANES;
 pub(super) const STREAMED_BYTES: usize = 48 << 20;
 pub(super) const PREFETCH_BYTES: usize = 4096;
 
-pub(super) type Dims = SmallVec<[usize; MAX_DIMS]>;
+pub(super) type Dims = SmallVec<usize, MAX_DIMS>;
 
 /// A problem's dims by their role, and the tile that is being chosen.
 pub(super) struct Shape<'a> {

@@ -379,7 +379,7 @@ impl<'a> Job<'a> {
             }
         }
         // Where sums run down, even a single set is given for each column, as the plain variants expect.
-        let (shape, held) = (grids.shape(), Some(direction).filter(|_| stage != Stage::Results));
+        let (shape, held) = (grids.shape(), (stage != Stage::Results).then_some(direction));
         let by_column = direction == Direction::Down && shape[COLUMNS] > 1;
         let of_sets = |[layers, rows, columns]: [bool; 3]| [layers, rows, columns || by_column];
         grids.bind(

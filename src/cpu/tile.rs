@@ -23,7 +23,7 @@ pub(super) const COLUMNS: usize = 2;
 pub(super) struct Tile {
     pub region: Region,
     /// From the innermost. None has a size of 1.
-    pub axes: SmallVec<[TileAxis; 5]>,
+    pub axes: SmallVec<TileAxis, 5>,
     /// How many layers, rows and columns there are.
     pub shape: [usize; 3],
 }

@@ -32,7 +32,7 @@ struct Axis {
 
 const SINGLE: Axis = Axis { size: 1, array: 1, copy: 1 };
 
-type Axes = SmallVec<[Axis; 6]>;
+type Axes = SmallVec<Axis, 6>;
 
 /// `copy` has an equal share for each of the array's fields, and these strides from one layer, row and
 /// column to the next. Levels with a stride of 0 are left out.

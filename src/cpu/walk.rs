@@ -303,7 +303,6 @@ impl<S: Simd, K: Kernel<SUMS>, const N: usize, const SUMS: usize> Run<S, K, N, S
             for first in (0..rows).step_by(LANES) {
                 let count = (rows - first).min(LANES);
                 for column in (0..width).step_by(run_len) {
-                    #[expect(clippy::needless_range_loop, reason = "it is the inner index")]
                     for row in 0..count {
                         let mut run = self;
                         run.row(

@@ -13,7 +13,7 @@ use crate::{Binding, Dispatch, GpuNorm, Result};
 /// Recording never submits, polls, allocates GPU memory or compiles.
 #[derive(Clone, Debug)]
 pub struct Bound {
-    pub(super) dispatches: SmallVec<[BoundDispatch; 1]>,
+    pub(super) dispatches: SmallVec<BoundDispatch, 1>,
 }
 
 #[derive(Clone, Debug)]
@@ -76,7 +76,7 @@ impl Compiled {
         uniform: At<'a>,
         locate: impl Fn(&Binding) -> At<'a>,
     ) -> BoundDispatch {
-        let mut entries = SmallVec::<[_; 8]>::new();
+        let mut entries = SmallVec::<_, 8>::new();
         entries.push(entry(0, uniform, self.uniform_size));
         entries.extend(self.bindings.iter().map(|own| entry(own.index, locate(own), own.size)));
         // A label would cost a tenth of the binding, and tools show the pipeline's.

@@ -201,7 +201,7 @@ impl Buffers {
             bytes: 0..plan.scratch_size(),
             written: true,
         });
-        let claims: SmallVec<[_; 8]> = given.chain(lent).collect();
+        let claims: SmallVec<_, 8> = given.chain(lent).collect();
 
         let mut aliasing = Aliasing::default();
         for Claim { operand, range, bytes, .. } in &claims {

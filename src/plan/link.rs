@@ -6,11 +6,13 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 
+use wesl::error::{Diagnostic, ResolveError};
+use wesl::pass::{self, CompilerDriver, Module, UsedItems};
 use wesl::syntax::{
     CompoundStatement, Declaration, DeclarationKind, Expression, GlobalDeclaration,
-    LiteralExpression, Statement, StatementNode, TranslationUnit,
+    LiteralExpression, ModulePath, Statement, StatementNode, TranslationUnit,
 };
-use wesl::{CompileOptions, Features, Mangler, ModulePath, ResolveError, Resolver};
+use wesl::{Features, Mangler, Resolver};
 
 use super::kernel::{Flag, Format, Kernel, OperandUse, Spread, Stage, TermUse};
 use super::program::{Cell, Declaration as Binding, Shader};
@@ -53,10 +55,11 @@ impl Shader {
         let guard = (backend == wgpu::Backend::Gl).then(|| Flag::RegroupsSums.name().into());
         let flags = self.flags().into_iter().chain(guard).map(|flag| (flag, true.into())).collect();
         let features = Features { flags, ..Features::default() };
-        let options = CompileOptions { features, validate: false, ..CompileOptions::default() };
-        let root = "package::kernel".parse().expect("the path is valid");
-        wesl::compile(&root, &Files(self), &ByModule, &options)
+        let main = "package::kernel".parse().expect("the path is valid");
+        let linked = Files { shader: self, main, features }.compile();
+        linked
             .unwrap_or_else(|error| panic!("the shaders link for every variant: {error}"))
+            .syntax
             .to_string()
     }
 
@@ -169,12 +172,16 @@ impl Shader {
 }
 
 /// The files of `shaders/`, as one shader sees them.
-struct Files<'a>(&'a Shader);
+struct Files<'a> {
+    shader: &'a Shader,
+    main: ModulePath,
+    features: Features,
+}
 
 impl Resolver for Files<'_> {
     fn resolve_source<'a>(&'a self, path: &ModulePath) -> Result<Cow<'a, str>, ResolveError> {
         let name = path.components.join("/");
-        let text = match self.0.operand_of(path) {
+        let text = match self.shader.operand_of(path) {
             Some((access, binding)) => {
                 let template =
                     if name.starts_with("cells") { "parts/cells" } else { "parts/operand" };
@@ -184,18 +191,24 @@ impl Resolver for Files<'_> {
                     text.replace("this", access.role.name()).into()
                 })
             }
-            None if name == "kernel" => self.0.kernel_text().map(Cow::from),
+            None if name == "kernel" => self.shader.kernel_text().map(Cow::from),
             None => file(&name).map(Cow::from),
         };
         text.ok_or_else(|| ResolveError::ModuleNotFound(path.clone(), "not in this variant".into()))
     }
+}
 
-    fn resolve_module(&self, path: &ModulePath) -> Result<TranslationUnit, ResolveError> {
+impl CompilerDriver for Files<'_> {
+    fn main_path(&self) -> &ModulePath {
+        &self.main
+    }
+
+    fn load_module(&mut self, path: &ModulePath) -> Result<TranslationUnit, wesl::Error> {
         let source = self.resolve_source(path)?;
-        let located = |error| wesl::Diagnostic::from(error).with_source(source.to_string());
+        let located = |error| Diagnostic::from(error).with_source(source.to_string());
         let mut module: TranslationUnit = source.parse().map_err(located)?;
-        let operand = self.0.operand_of(path).map(|(access, _)| access);
-        let constants = self.0.constants(operand);
+        let operand = self.shader.operand_of(path).map(|(access, _)| access);
+        let constants = self.shader.constants(operand);
         for declaration in &mut module.global_declarations {
             match declaration.node_mut() {
                 GlobalDeclaration::Declaration(constant)
@@ -214,7 +227,23 @@ impl Resolver for Files<'_> {
                 _ => {}
             }
         }
+        pass::condcomp(&mut module, &self.features)?;
+        pass::retarget_idents(&mut module);
         Ok(module)
+    }
+
+    fn link(
+        &self,
+        modules: &mut Vec<Module>,
+        used: &UsedItems,
+    ) -> Result<TranslationUnit, wesl::Error> {
+        pass::retarget_modules(modules, used, self);
+        // Drivers cache by the text, which must not depend on the order of a hash map.
+        modules.sort_by_cached_key(|module| (module.path != self.main, module.path.to_string()));
+        for module in &mut modules[1..] {
+            pass::mangle(&mut module.syntax, &module.path, &ByModule);
+        }
+        Ok(pass::link(modules, Some(used)))
     }
 }
 

@@ -187,7 +187,7 @@ impl Tiler<'_> {
 
     /// Adds an array that is read.
     pub fn add_array(&self, builder: &mut Builder, role: Role, location: &Location, view: &View) {
-        let axes: SmallVec<[_; 4]> = view.axes(self.piece.whole).collect();
+        let axes: SmallVec<_, 4> = view.axes(self.piece.whole).collect();
         builder.array(role, location.skip(view.offset), axes, false);
     }
 }

@@ -52,7 +52,7 @@ pub struct Binding {
 pub struct Shader {
     pub(super) kernel: Arc<Kernel>,
     /// For each of the kernel's operands, unless it needs no array.
-    pub(super) declarations: SmallVec<[Option<Declaration>; 12]>,
+    pub(super) declarations: SmallVec<Option<Declaration>, 12>,
 }
 
 /// What a binding is an array of.
@@ -109,7 +109,7 @@ impl Plan {
             Array::Constants(bytes) => (Operand::Constants, 0, *bytes),
             Array::Scratch => (Operand::Scratch, 0, self.scratch_bytes),
         };
-        let ranges: SmallVec<[_; 12]> =
+        let ranges: SmallVec<_, 12> =
             step.operands().map(|(used, array)| (used, range(array))).collect();
         let mut bindings = Vec::with_capacity(ranges.len());
         let mut declare = |role: Role, (operand, offset, mut bytes): (Operand, usize, usize)| {

@@ -42,7 +42,7 @@ struct Share {
     rows: usize,
     per_row: usize,
     /// Where they lie, from the innermost axis.
-    axes: SmallVec<[Axis; 2]>,
+    axes: SmallVec<Axis, 2>,
 }
 
 impl<'a> Totals<'a> {

@@ -80,7 +80,7 @@ impl Problem {
         let meaning = Meaning::new(layer, tensor)?;
         checks::pass(layer, pass)?;
 
-        let mut arrays = SmallVec::<[Listed; 6]>::new();
+        let mut arrays = SmallVec::<Listed, 6>::new();
         for (operand, access) in tensors(layer, pass) {
             let strided =
                 tensor.placement_of(operand).map(|own| Strided::tensor(shape, own)).transpose()?;
@@ -339,7 +339,7 @@ fn list_params(
     pass: Pass,
     shape: &[usize],
     meaning: &Meaning,
-    arrays: &mut SmallVec<[Listed; 6]>,
+    arrays: &mut SmallVec<Listed, 6>,
 ) -> Result<()> {
     let of_addend = layer.addend_gradients && reaches_input(layer, pass);
     for (operand, param) in layer.params().filter(|(_, param)| !param.is_scalar()) {

@@ -52,7 +52,7 @@ impl Meaning {
 
     /// The tensor's axis for each axis of a parameter of this shape, as [`Param::shape`](crate::Param::shape)
     /// tells.
-    pub fn axes_of(&self, shape: &[usize], tensor: &[usize]) -> SmallVec<[usize; 5]> {
+    pub fn axes_of(&self, shape: &[usize], tensor: &[usize]) -> SmallVec<usize, 5> {
         let (rank, own) = (tensor.len(), self.channels.clone());
         match *shape {
             _ if shape.len() >= rank => (0..rank).collect(),
@@ -81,7 +81,7 @@ struct Entry {
 }
 
 pub(super) struct Order {
-    entries: SmallVec<[Entry; 6]>,
+    entries: SmallVec<Entry, 6>,
     scope: Scope,
 }
 
@@ -99,7 +99,7 @@ impl Order {
         let own = &meaning.channels;
         let entry = |part| move |axis| Entry { axis, size: shape[axis], step: 1, part };
         let others = (0..own.start).chain(own.end..shape.len());
-        let mut entries = SmallVec::<[_; 6]>::new();
+        let mut entries = SmallVec::<_, 6>::new();
         let by_stride = |entry: &Entry| Reverse(strides[entry.axis]);
 
         if meaning.are_normalized {

@@ -6,7 +6,7 @@ use super::order::Meaning;
 use crate::tensor::Placement;
 use crate::{Error, Operand, Param, Result};
 
-type PerAxis = SmallVec<[usize; 5]>;
+type PerAxis = SmallVec<usize, 5>;
 
 #[derive(Clone, Debug)]
 pub(super) struct Strided {
@@ -27,7 +27,7 @@ fn checked(elements: Option<usize>) -> Result<usize> {
 impl Strided {
     #[inline]
     pub fn dense(shape: &[usize]) -> Result<Self> {
-        let (mut strides, mut stride) = (PerAxis::from_slice(shape), 1usize);
+        let (mut strides, mut stride) = (PerAxis::from(shape), 1usize);
         // Zeros are left out so that no product of some of the axes can overflow either.
         for axis in strides.iter_mut().rev() {
             let size = std::mem::replace(axis, stride);
@@ -78,7 +78,7 @@ impl Strided {
     /// Each element has an address of its own.
     pub fn tensor(shape: &[usize], placement: &Placement) -> Result<Self> {
         let placed = Self::placed(shape, placement)?;
-        let mut axes: SmallVec<[_; 5]> =
+        let mut axes: SmallVec<_, 5> =
             placed.strides.iter().zip(shape).filter(|axis| *axis.1 > 1).collect();
         axes.sort_unstable();
         let nested = axes.into_iter().try_fold(1, |reach, (&stride, size)| {
@@ -181,7 +181,7 @@ impl<'a> Broadcast<'a> {
 
     #[inline]
     fn lined_up(&self, own: Strided) -> Strided {
-        let mut strides = PerAxis::from_elem(0, self.rank);
+        let mut strides = smallvec::from_elem(0, self.rank);
         for ((&axis, &size), &stride) in self.axes.iter().zip(&self.shape).zip(&own.strides) {
             strides[axis] = if size > 1 { stride } else { 0 };
         }
