@@ -206,7 +206,11 @@ impl<'a, S: Simd, V: Variant, const N: usize> Place<'a, S, V, N> {
         let first = self.address::<T>(grid, field);
         let streams = self.streamed != Streamed::Nothing
             && grid.streams
-            && first.addr().is_multiple_of(STREAMED);
+            && first.addr().is_multiple_of(if self.streamed == Streamed::All {
+                STREAMED
+            } else {
+                LINE
+            });
         assert!(grid.has_columns);
         unrolled!(pair in N / 2, of 4 => {
             let len = self.len.saturating_sub(2 * pair * LANES).min(2 * LANES);

@@ -268,6 +268,14 @@ impl<S: Simd, T: Element, const HOW: u8> Mover<S, T, HOW> {
             continues
         });
         let (along_run, others) = others.split_at(in_run.count());
+        // Where the lanes' runs follow each other, a whole vector may reach into the next ones. What it
+        // writes there is overwritten, if one vector is all of a run.
+        let may_overshoot = lanes.array == run && (Self::GATHERS || (!Self::ADDS && run <= LANES));
+        let unmasked = if may_overshoot {
+            lanes.size.saturating_sub(LANES.div_ceil(run)) / LANES * LANES
+        } else {
+            0
+        };
         for first in steps(others) {
             let mut elements = steps(along_run);
             for start in (0..run).step_by(LANES) {
@@ -276,30 +284,60 @@ impl<S: Simd, T: Element, const HOW: u8> Mover<S, T, HOW> {
                 let own = self.at(first).at([start, 0]);
                 // The shuffles for rows that do not exist are left out.
                 match len {
-                    ..=4 => own.squares::<4>(lanes, &rows, len),
-                    5..=8 => own.squares::<8>(lanes, &rows, len),
-                    _ => own.squares::<16>(lanes, &rows, len),
+                    ..=4 => own.squares::<4>(lanes, unmasked, &rows, len),
+                    5..=8 => own.squares::<8>(lanes, unmasked, &rows, len),
+                    _ => own.squares::<16>(lanes, unmasked, &rows, len),
                 }
             }
         }
     }
 
-    /// `rows` are the addresses in the copy of `len` contiguous elements, which are at most `MOST`.
+    /// `rows` are the addresses in the copy of `len` contiguous elements, which are at most `MOST`. The
+    /// first lanes, up to `unmasked`, may move `MOST` elements of the array.
     #[inline(always)]
-    unsafe fn squares<const MOST: usize>(self, lanes: Axis, rows: &[usize; LANES], len: usize) {
-        for first in (0..lanes.size).step_by(LANES) {
-            let (own, count) =
-                (self.at([first * lanes.array, first]), (lanes.size - first).min(LANES));
-            let mut square = [Vector::splat(self.simd, 0.0); LANES];
-            if Self::GATHERS {
-                unrolled!(lane in LANES, of 16 => square[lane] = own.at([lane.min(count - 1) * lanes.array, 0]).read_array(len));
-                square = interleave(interleave(interleave(interleave(square))));
-                unrolled!(row in MOST, of 16 => if row < len { own.at([0, rows[row]]).write_copy(count, square[row]) });
-            } else {
-                unrolled!(row in MOST, of 16 => if row < len { square[row] = own.at([0, rows[row]]).read_copy(count) });
-                square = deinterleave(deinterleave(deinterleave(deinterleave(square))));
-                unrolled!(lane in LANES, of 16 => if lane < count { own.at([lane * lanes.array, 0]).write_array(len, square[lane]) });
+    unsafe fn squares<const MOST: usize>(
+        self,
+        lanes: Axis,
+        unmasked: usize,
+        rows: &[usize; LANES],
+        len: usize,
+    ) {
+        if !Self::ADDS {
+            for first in (0..unmasked).step_by(LANES) {
+                self.at([first * lanes.array, first]).square::<MOST>(
+                    [LANES, lanes.array],
+                    &rows[..len],
+                    MOST,
+                );
             }
+        }
+        for first in (unmasked..lanes.size).step_by(LANES) {
+            let count = (lanes.size - first).min(LANES);
+            self.at([first * lanes.array, first]).square::<MOST>(
+                [count, lanes.array],
+                &rows[..len],
+                len,
+            );
+        }
+    }
+
+    /// Moves `len` elements of the array for each of `count` lanes that lie `stride` apart.
+    #[inline(always)]
+    unsafe fn square<const MOST: usize>(
+        self,
+        [count, stride]: [usize; 2],
+        rows: &[usize],
+        len: usize,
+    ) {
+        let mut square = [Vector::splat(self.simd, 0.0); LANES];
+        if Self::GATHERS {
+            unrolled!(lane in LANES, of 16 => square[lane] = self.at([lane.min(count - 1) * stride, 0]).read_array(len));
+            square = interleave(interleave(interleave(interleave(square))));
+            unrolled!(row in MOST, of 16 => if row < rows.len() { self.at([0, rows[row]]).write_copy(count, square[row]) });
+        } else {
+            unrolled!(row in MOST, of 16 => if row < rows.len() { square[row] = self.at([0, rows[row]]).read_copy(count) });
+            square = deinterleave(deinterleave(deinterleave(deinterleave(square))));
+            unrolled!(lane in LANES, of 16 => if lane < count { self.at([lane * stride, 0]).write_array(len, square[lane]) });
         }
     }
 }

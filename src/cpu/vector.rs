@@ -8,6 +8,7 @@ use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, mask32x16, u16x16, u16x32};
 use half::slice::HalfFloatSliceExt;
 
+use super::block::unrolled;
 use super::cache::{STREAMED, stream};
 #[cfg(target_arch = "x86_64")]
 use super::x86;
@@ -214,16 +215,17 @@ unsafe fn read_lanes<S: Simd, T: bytemuck::Pod, const LEN: usize>(
             #[cfg(target_arch = "x86_64")]
             return x86::read_masked(from, mask.bits(LEN) as u32);
         }
-        match mask.bits(LEN).trailing_ones() as usize {
-            0 => [T::zeroed(); LEN],
-            len if len == LEN => from.cast::<[T; LEN]>().read_unaligned(),
-            len => {
-                let mut lanes = [T::zeroed(); LEN];
-                from.cast::<u8>()
-                    .copy_to_nonoverlapping(lanes.as_mut_ptr().cast(), len * size_of::<T>());
-                lanes
-            }
+        let len = mask.bits(LEN).trailing_ones() as usize;
+        if len == LEN {
+            return from.cast::<[T; LEN]>().read_unaligned();
         }
+        #[cfg(target_arch = "x86_64")]
+        if const { register_bits::<S>() == 256 } {
+            return x86::read_first(from, len);
+        }
+        let mut lanes = [T::zeroed(); LEN];
+        copy_short(from, lanes.as_mut_ptr(), len);
+        lanes
     }
 }
 
@@ -245,10 +247,25 @@ unsafe fn write_lanes<S: Simd, T: bytemuck::Pod, const LEN: usize>(
             to.cast::<[T; LEN]>().write_unaligned(lanes);
         } else {
             // Shared with the arm above, this would put every vector on the stack first.
-            let (lanes, bytes) = (lanes, mask.bits(LEN).trailing_ones() as usize * size_of::<T>());
-            to.cast::<u8>().copy_from_nonoverlapping(lanes.as_ptr().cast(), bytes);
+            let lanes = { lanes };
+            copy_short(lanes.as_ptr(), to, mask.bits(LEN).trailing_ones() as usize);
         }
     }
+}
+
+/// Copies less than a cache line, in parts that each come from one register. A call to `memcpy` would push
+/// the surrounding loop's vectors out of theirs, and AVX2's masked stores are slow on AMD's processors.
+#[inline(always)]
+unsafe fn copy_short<T>(from: *const T, to: *mut T, len: usize) {
+    let bytes = len * size_of::<T>();
+    unrolled!(step in 5, of 16 => {
+        let size = 32 >> step;
+        if size >= size_of::<T>() && bytes & size != 0 {
+            let done = bytes & !(2 * size - 1);
+            // SAFETY: the callers' promises, and one side is their own variable.
+            unsafe { from.cast::<u8>().add(done).copy_to_nonoverlapping(to.cast::<u8>().add(done), size) };
+        }
+    });
 }
 
 /// The same number, which the compiler cannot see through. Given a loop's index, it would step a pointer

@@ -265,8 +265,12 @@ impl<S: Simd, K: Kernel<SUMS>, const N: usize, const SUMS: usize> Run<S, K, N, S
                 && width * rows >= 8 * LONG_ROW
                 && (grid.first.addr() | grid.layer).is_multiple_of(STREAMED)
         };
+        let has_other_results = start.has(Operand::Sum)
+            || start.has(Operand::GradAddend)
+            || start.has(Operand::GradResidual);
         let streamed = match result {
-            Some(grid) if is_seamless(grid) => Streamed::All,
+            // Two streams that leave lines half written evict each other's, on some processors.
+            Some(grid) if is_seamless(grid) && !has_other_results => Streamed::All,
             Some(_) if width >= LONG_ROW && !has_sums => Streamed::WholeLines,
             _ => Streamed::Nothing,
         };

@@ -7,6 +7,7 @@ use std::mem::transmute_copy;
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x8, kernel, u16x8, u16x16};
 
+use super::block::unrolled;
 use super::vector::Vector;
 
 kernel!(
@@ -89,5 +90,31 @@ pub(super) unsafe fn write_masked<T: Copy, const LEN: usize>(
             (2, 32) => _mm512_mask_storeu_epi16(to.cast(), mask, transmute_copy(&lanes)),
             _ => unreachable!(),
         }
+    }
+}
+
+/// Reads fewer than `LEN` elements, which make 32 or 64 bytes. The other lanes are 0.
+///
+/// # Safety
+/// It needs AVX2, and those elements must be valid for reads.
+#[inline(always)]
+pub(super) unsafe fn read_first<T: Copy, const LEN: usize>(from: *const T, len: usize) -> [T; LEN] {
+    // SAFETY: the caller's promise. The other words are not touched.
+    unsafe {
+        let words = _mm256_set1_epi32((len * size_of::<T>() / 4) as i32);
+        let mut halves = [_mm256_setzero_si256(); 2];
+        let numbers = [
+            _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7),
+            _mm256_setr_epi32(8, 9, 10, 11, 12, 13, 14, 15),
+        ];
+        unrolled!(half in size_of::<[T; LEN]>() / 32, of 4 => {
+            let first = from.cast::<i32>().wrapping_add(8 * half);
+            halves[half] = _mm256_maskload_epi32(first, _mm256_cmpgt_epi32(words, numbers[half]));
+            if size_of::<T>() == 2 && len % 2 == 1 {
+                let odd = _mm256_set1_epi32(from.add(len - 1).cast::<u16>().read_unaligned().into());
+                halves[half] = _mm256_blendv_epi8(halves[half], odd, _mm256_cmpeq_epi32(words, numbers[half]));
+            }
+        });
+        transmute_copy(&halves)
     }
 }
