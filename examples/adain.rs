@@ -8,12 +8,13 @@ use std::fs::File;
 use std::io::BufReader;
 
 use anyhow::{Context, Result, bail, ensure};
-use gpunorm::{Activation, DType, GpuNorm, Layer, Moments, Pass, Slices, TensorDesc};
+use gpunorm::wgpu::TextureFormat;
+use gpunorm::{AutoNorm, Layer, Moments, Pass, Slices, TensorDesc};
 
 struct Image {
     width: u32,
     height: u32,
-    rgba: Vec<f32>,
+    rgba: Vec<u8>,
 }
 
 impl Image {
@@ -23,65 +24,49 @@ impl Image {
             png::Transformations::normalize_to_color8() | png::Transformations::ALPHA,
         );
         let mut reader = decoder.read_info()?;
-        let mut bytes = vec![0; reader.output_buffer_size().context("the image is too large")?];
-        let info = reader.next_frame(&mut bytes)?;
-        let channels = if info.color_type == png::ColorType::GrayscaleAlpha {
-            [0, 0, 0, 1]
-        } else {
-            [0, 1, 2, 3]
-        };
-        let pixels = bytes[..info.buffer_size()].chunks(info.color_type.samples());
-        let rgba =
-            pixels.flat_map(|pixel| channels.map(|channel| f32::from(pixel[channel]))).collect();
+        let mut rgba = vec![0; reader.output_buffer_size().context("the image is too large")?];
+        let info = reader.next_frame(&mut rgba)?;
+        rgba.truncate(info.buffer_size());
+        if info.color_type == png::ColorType::GrayscaleAlpha {
+            rgba =
+                rgba.chunks(2).flat_map(|pixel| [0, 0, 0, 1].map(|index| pixel[index])).collect();
+        }
         Ok(Self { width: info.width, height: info.height, rgba })
     }
 
-    /// The red, green and blue of each pixel. Alpha is stepped over, and stays as it is.
-    fn colours(&self) -> TensorDesc {
-        let pixels = self.rgba.len() / 4;
-        TensorDesc::nhwc(DType::F32, [1, pixels, 3]).strides(0, [pixels * 4, 4, 1])
-    }
-
-    /// The statistics of each colour. What lies under fully transparent pixels is left out.
-    fn statistics(&self, gpu: &GpuNorm) -> Result<[Moments; 3]> {
-        let visible = self.rgba.chunks(4).filter(|pixel| pixel[3] > 0.0);
-        let colours: Vec<f32> = visible.flat_map(|pixel| &pixel[..3]).copied().collect();
-        ensure!(!colours.is_empty(), "the image is wholly transparent");
-        let tensor = TensorDesc::nhwc(DType::F32, [1, colours.len() / 3, 3]);
-        let mut statistics = [Moments::default(); 3];
-        let slices = Slices::new(&colours).statistics_out(&mut statistics);
-        gpu.run_blocking(&Layer::instance(), &tensor, Pass::Statistics, slices)?;
-        Ok(statistics)
+    fn tensor(&self) -> TensorDesc {
+        TensorDesc::pixels(TextureFormat::Rgba8Unorm, self.width, self.height)
     }
 
     fn save(&self, path: &str) -> Result<()> {
         let mut encoder = png::Encoder::new(File::create(path)?, self.width, self.height);
         encoder.set_color(png::ColorType::Rgba);
-        let bytes: Vec<u8> = self.rgba.iter().map(|value| value.round() as u8).collect();
         let mut writer = encoder.write_header()?;
-        writer.write_image_data(&bytes)?;
+        writer.write_image_data(&self.rgba)?;
         Ok(writer.finish()?)
     }
+}
+
+/// The statistics of a picture's red, green and blue. Fully transparent pixels do not count.
+fn colours_of(norm: &AutoNorm, path: &str) -> Result<[Moments; 3]> {
+    let (image, mut colours) = (Image::open(path)?, [Moments::default(); 3]);
+    let slices = Slices::new(&image.rgba).statistics_out(&mut colours);
+    norm.run_blocking(&Layer::instance(), &image.tensor(), Pass::Statistics, slices)?;
+    ensure!(colours[0].count > 0, "the image is wholly transparent");
+    Ok(colours)
 }
 
 fn main() -> Result<()> {
     let [_, content, style, result] = &std::env::args().collect::<Vec<_>>()[..] else {
         bail!("give three files: content.png style.png result.png");
     };
-    let gpu = GpuNorm::new()?;
-    let study = |path: &str| -> Result<_> {
-        let image = Image::open(path)?;
-        Ok((image.statistics(&gpu)?, image))
-    };
-    let (present, mut image) = study(content).context(content.clone())?;
-    let (wanted, _) = study(style).context(style.clone())?;
-
+    let norm = AutoNorm::new();
+    let wanted = colours_of(&norm, style).context(style.clone())?;
     let adain = Layer::instance()
         .scale(wanted.map(|colour| colour.variance().sqrt() as f32))
-        .bias(wanted.map(|colour| colour.mean() as f32))
-        .activation(Activation::Clamp(0.0, 255.0));
-    let colours = image.colours();
-    let slices = Slices::in_place(&mut image.rgba).statistics(&present);
-    gpu.run_blocking(&adain, &colours, Pass::Normalize, slices)?;
+        .bias(wanted.map(|colour| colour.mean() as f32));
+
+    let mut image = Image::open(content).context(content.clone())?;
+    norm.run_blocking(&adain, &image.tensor(), Pass::Forward, Slices::in_place(&mut image.rgba))?;
     image.save(result).context(result.clone())
 }

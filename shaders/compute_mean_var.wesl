@@ -5,6 +5,8 @@
 // are summed around it, each invocation by itself. The team adds up its members' sums once, at the
 // end. `parts/forward.wesl` has the arithmetic. In the backward pass the same steps sum gradients.
 //
+// An image has `pixels`. Its batches are summed one by one, and merged as partials are.
+//
 // With `sums_parameters`, a team's chunk is not part of a set, but of all that adds to one element of a
 // parameter's gradient. With `sums_grad_input` as well, that parameter is the broadcast addend.
 //
@@ -18,9 +20,9 @@ import package::parts::integer::divide;
 import package::parts::job::Job;
 import package::parts::reduction::{add_batch, add_slot, store_channel_sums, store_summary, team_totals, Sums};
 import package::parts::rows::{fetch_own_edge, walk_along};
-import package::parts::team::{member_of, Invocation};
+import package::parts::team::{member_of, Invocation, Member};
 import package::parts::variant::WORKGROUP;
-import package::parts::walk::{after_batch, fetch_batch};
+import package::parts::walk::{after_batch, fetch_batch, Walk};
 
 @group(0) @binding(0) var<uniform> job: Job;
 @group(0) @binding(1) var<storage, read> input_buffer: array<cells::input::Cell>;
@@ -28,6 +30,8 @@ import package::parts::walk::{after_batch, fetch_batch};
 @group(0) @binding(29) var<storage, read> broadcast_addend_buffer: array<cells::broadcast_addend::Cell>;
 @group(0) @binding(11) var<storage, read> lengths_buffer: array<cells::lengths::Cell>;
 @group(0) @binding(12) var<storage, read_write> statistics_buffer: array<cells::statistics::Cell>;
+// An image may be a texture instead.
+@group(0) @binding(1) var input_image: texture_2d<f32>;
 // The backward pass reads the statistics, and has these as well.
 @group(0) @binding(2) var<storage, read> residual_buffer: array<cells::residual::Cell>;
 @group(0) @binding(3) var<storage, read> grad_output_buffer: array<cells::grad_output::Cell>;
@@ -48,20 +52,39 @@ fn compute_mean_var(invocation: Invocation, @builtin(workgroup_id) workgroup: ve
     @if(!columns) let chunk = me.team - run * job.chunks;
     @if(!columns) var walk = walk_along(run, chunk, job.rounds, me.rank);
 
-    @if(ragged) let edge = fetch_own_edge(run, chunk, me.rank);
-    let batch = fetch_batch(walk);
-    // Forward, this is the pivot. Backward, it is the statistics and the parameters.
-    let basis = direction::basis_for(batch, walk, me);
-    var sums = add_batch(Sums(), basis, batch);
-    @if(ragged) { sums = add_slot(sums, basis, edge.slot); }
-    for (var turn = 1u; turn < job.rounds; turn++) {
-        walk = after_batch(walk);
-        sums = add_batch(sums, basis, fetch_batch(walk));
+    @if(pixels) {
+        let moments = moments_by_batch(walk, me);
+        if me.exists && me.rank == 0u { store_summary(me.team, moments); }
     }
+    @else {
+        @if(ragged) let edge = fetch_own_edge(run, chunk, me.rank);
+        let batch = fetch_batch(walk);
+        // Forward, this is the pivot. Backward, it is the statistics and the parameters.
+        let basis = direction::basis_for(batch, walk, me);
+        var sums = add_batch(Sums(), basis, batch);
+        @if(ragged) { sums = add_slot(sums, basis, edge.slot); }
+        for (var turn = 1u; turn < job.rounds; turn++) {
+            walk = after_batch(walk);
+            sums = add_batch(sums, basis, fetch_batch(walk));
+        }
 
-    let totals = team_totals(sums, basis, walk, me);
-    if me.exists && me.rank == 0u {
-        store_summary(me.team, totals.summary);
-        store_channel_sums(me.team, totals);
+        let totals = team_totals(sums, basis, walk, me);
+        if me.exists && me.rank == 0u {
+            store_summary(me.team, totals.summary);
+            store_channel_sums(me.team, totals);
+        }
     }
+}
+
+// Each batch of an image has a pivot of its own, because the first may be all transparent.
+@if(pixels) fn moments_by_batch(start: Walk, me: Member) -> direction::Summary {
+    var moments: direction::Summary;
+    var walk = start;
+    for (var turn = 0u; turn < job.rounds; turn++) {
+        let batch = fetch_batch(walk);
+        let basis = direction::basis_for(batch, walk, me);
+        moments = direction::combine(moments, team_totals(add_batch(Sums(), basis, batch), basis, walk, me).summary);
+        walk = after_batch(walk);
+    }
+    return moments;
 }

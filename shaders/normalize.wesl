@@ -18,7 +18,7 @@ import package::cells;
 import package::parts::integer::divide;
 import package::parts::job::{workgroup_index, Job};
 import package::parts::rows::{body_of, fetch_edge, STEP};
-import package::parts::variant::{SLOTS, WORKGROUP};
+import package::parts::variant::{BUNDLE, SLOTS, WORKGROUP};
 import package::parts::walk::{fetch, Slot};
 
 @group(0) @binding(0) var<uniform> job: Job;
@@ -34,6 +34,9 @@ import package::parts::walk::{fetch, Slot};
 @group(0) @binding(10) var<storage, read> variance_buffer: array<cells::variance::Cell>;
 @group(0) @binding(11) var<storage, read> lengths_buffer: array<cells::lengths::Cell>;
 @group(0) @binding(12) var<storage, read> statistics_buffer: array<cells::statistics::Cell>;
+// An image may be a texture instead. The linker fills in the output's format.
+@group(0) @binding(1) var input_image: texture_2d<f32>;
+@group(0) @binding(4) var output_image: texture_storage_2d<rgba8unorm, write>;
 // The backward pass has these in place of the output.
 @group(0) @binding(3) var<storage, read> grad_output_buffer: array<cells::grad_output::Cell>;
 @group(0) @binding(27) var<storage, read> grad_sum_buffer: array<cells::grad_sum::Cell>;
@@ -57,20 +60,25 @@ fn normalize(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id
     }
 }
 
+// From an invocation's first vector to a later one.
+fn distance_to(slot: u32) -> u32 {
+    return slot / BUNDLE * BUNDLE * job.interleave + slot % BUNDLE;
+}
+
 fn normalize_chunk(run: u32, chunk: u32, rank: u32) {
     let body = body_of(run);
     let reach = job.rounds * SLOTS * job.interleave;
     let end = min((chunk + 1u) * reach, body.vectors);
-    var vector = chunk * reach + rank;
+    var vector = chunk * reach + rank * BUNDLE;
     var coefficients = direction::stored_coefficients(body.first + vector * STEP);
     let usual = direction::for_usual_path(coefficients);
 
     // The usual path takes whole batches, all of whose loads are in flight at once. It leaves overflow
     // and NaN in 16-bit results to the loop below.
-    for (; vector + (SLOTS - 1u) * job.interleave < end; vector += SLOTS * job.interleave) {
+    for (; vector + distance_to(SLOTS - 1u) < end; vector += SLOTS * job.interleave) {
         var slots: array<Slot, SLOTS>;
         for (var slot = 0u; slot < SLOTS; slot++) {
-            slots[slot] = fetch(body.first + (vector + slot * job.interleave) * STEP, true);
+            slots[slot] = fetch(body.first + (vector + distance_to(slot)) * STEP, true);
         }
         if !direction::store_usual(slots, usual) {
             break;
@@ -81,7 +89,7 @@ fn normalize_chunk(run: u32, chunk: u32, rank: u32) {
     if vector < end {
         // Looking the coefficients up again frees their registers above.
         @if(folds) { coefficients = direction::stored_coefficients(body.first + vector * STEP); }
-        for (; vector < end; vector += job.interleave) {
+        for (; vector < end; vector += select(1u, distance_to(BUNDLE) - (BUNDLE - 1u), vector % BUNDLE == BUNDLE - 1u)) {
             direction::store(fetch(body.first + vector * STEP, true), coefficients);
         }
     }

@@ -18,6 +18,8 @@ pub enum DType {
     F16,
     /// bfloat16. Results are rounded to nearest even.
     BF16,
+    /// Whole numbers from 0 to 255. Results are rounded to nearest and saturate, and NaN becomes 0.
+    U8,
 }
 
 impl DType {
@@ -26,6 +28,7 @@ impl DType {
         match self {
             Self::F32 => 4,
             Self::F16 | Self::BF16 => 2,
+            Self::U8 => 1,
         }
     }
 
@@ -35,6 +38,7 @@ impl DType {
             Self::F32 => bytemuck::cast_slice(values).into(),
             Self::F16 => bytemuck::cast_slice(&Vec::<f16>::from_f32_slice(values)).into(),
             Self::BF16 => bytemuck::cast_slice(&Vec::<bf16>::from_f32_slice(values)).into(),
+            Self::U8 => values.iter().map(|&value| u8::from_f32(value)).collect(),
         }
     }
 
@@ -44,6 +48,7 @@ impl DType {
             Self::F32 => bytemuck::pod_collect_to_vec(bytes),
             Self::F16 => bytemuck::pod_collect_to_vec::<_, f16>(bytes).to_f32_vec(),
             Self::BF16 => bytemuck::pod_collect_to_vec::<_, bf16>(bytes).to_f32_vec(),
+            Self::U8 => bytes.iter().map(|&byte| byte.into()).collect(),
         }
     }
 }
@@ -54,11 +59,12 @@ impl std::fmt::Display for DType {
             Self::F32 => "f32",
             Self::F16 => "f16",
             Self::BF16 => "bf16",
+            Self::U8 => "u8",
         })
     }
 }
 
-/// A Rust type that a tensor can hold: [`f32`], [`f16`](struct@f16) or [`bf16`].
+/// A Rust type that a tensor can hold: [`f32`], [`f16`](struct@f16), [`bf16`] or [`u8`].
 pub trait Element: bytemuck::Pod + Send + Sync + Into<f32> + sealed::Sealed {
     /// The matching storage type.
     const DTYPE: DType;
@@ -88,3 +94,4 @@ macro_rules! element {
 element!(f32, F32, f32::from);
 element!(f16, F16, f16::from_f32);
 element!(bf16, BF16, bf16::from_f32);
+element!(u8, U8, |value: f32| value.round_ties_even() as u8);

@@ -45,7 +45,7 @@ pub enum Error {
     /// Epsilon is negative or not finite.
     #[error("eps must be finite and not negative, but is {0}")]
     Epsilon(f32),
-    /// Momentum is outside 0 to 1.
+    /// Momentum, or the weight of a frame, is outside 0 to 1.
     #[error("momentum must be between 0 and 1")]
     Momentum,
     /// A running variance is negative, or a given one so negative that adding epsilon leaves it so.
@@ -92,6 +92,29 @@ pub enum Error {
     /// A buffer was made without `BufferUsages::STORAGE`, or without `COPY_SRC` for a read-back.
     #[error("the buffer for {operand} lacks the usage {usage:?}")]
     BufferUsage { operand: Operand, usage: wgpu::BufferUsages },
+    /// An image has a format that no kernel reads or writes.
+    #[error(
+        "{operand} is {format:?}; convert it to 8-bit unorm or a 16- or 32-bit float, with 1, 2 or 4 channels"
+    )]
+    PixelFormat { operand: Operand, format: wgpu::TextureFormat },
+    /// The tensor's channels are not an image's colours.
+    #[error(
+        "{operand} is {format:?}, so the tensor needs {colours} channels, but it has {channels}; alpha is not a channel"
+    )]
+    Colours { operand: Operand, format: wgpu::TextureFormat, colours: usize, channels: usize },
+    /// A texture has another format than its tensor.
+    #[error(
+        "{operand} is described as {described:?}, but its texture is {actual:?}; describe it by the texture's format"
+    )]
+    TextureFormat { operand: Operand, described: wgpu::TextureFormat, actual: wgpu::TextureFormat },
+    /// A texture has another width and height than its tensor.
+    #[error(
+        "{operand} is described as {described:?} pixels, but its texture has {actual:?}; plan again for that size"
+    )]
+    TextureSize { operand: Operand, described: [usize; 2], actual: [usize; 2] },
+    /// A texture was made without the usage that its binding needs.
+    #[error("the texture for {operand} lacks the usage {usage:?}; {cure}", cure = cure_for(*usage))]
+    TextureUsage { operand: Operand, usage: wgpu::TextureUsages },
     /// A buffer, or the given slice of it, is too short.
     #[error("the buffer for {operand} has {actual} bytes, but needs {expected}")]
     BufferTooShort { operand: Operand, expected: u64, actual: u64 },
@@ -100,7 +123,7 @@ pub enum Error {
     #[error("the buffer for {operand} starts at {offset}, which is not a multiple of {alignment}")]
     Misaligned { operand: Operand, offset: u64, alignment: u64 },
     /// Two operands share bytes in a way that would spoil one of them.
-    #[error("the buffers for {0} and {1} overlap")]
+    #[error("the buffers or textures for {0} and {1} overlap")]
     Overlap(Operand, Operand),
     /// A buffer belongs to another device than this context's.
     #[error("a buffer was made on another device than this context's")]
@@ -125,6 +148,14 @@ pub enum Error {
     /// wgpu or the driver refused something.
     #[error("the GPU refused the work: {0}")]
     Device(String),
+}
+
+fn cure_for(usage: wgpu::TextureUsages) -> &'static str {
+    if usage == wgpu::TextureUsages::STORAGE_BINDING {
+        "create it with that, or if its format cannot have it, write an `Rgba8Unorm` texture and draw that"
+    } else {
+        "create it with that"
+    }
 }
 
 fn why_unused(operand: Operand) -> &'static str {

@@ -92,6 +92,12 @@ impl<'a> HostArrays<'a> {
                 "is declared as a GPU buffer, but a call on slices needs its values in the layer";
             return Err(Error::Unsupported { operand, reason });
         }
+        let is_of_records =
+            |&own: &Operand| problem.needs.get(own).is_some_and(|desc| desc.dtype.is_none());
+        if let Some(operand) = [Operand::Scale, Operand::Bias].into_iter().find(is_of_records) {
+            let reason = "is declared as statistics in a GPU buffer; on slices, give the layer their deviations and means";
+            return Err(Error::Unsupported { operand, reason });
+        }
         problem.check_given(self.keys)?;
         problem.needs.values().try_for_each(|desc| self.check_array(problem, desc))?;
         if problem.uses(Operand::Statistics) && !problem.computes_moments() {
@@ -109,6 +115,11 @@ impl<'a> HostArrays<'a> {
     #[inline]
     fn check_array(&self, problem: &Problem, desc: &OperandDesc) -> Result<()> {
         let operand = desc.operand;
+        if desc.texture_format().is_some() {
+            let reason =
+                "is described as a texture, but a call on slices needs `TensorDesc::pixels`";
+            return Err(Error::Unsupported { operand, reason });
+        }
         match (desc.dtype, self.dtypes[operand as usize]) {
             (Some(described), Some(given)) if described != given => {
                 return Err(Error::ElementType { described, given });
@@ -161,7 +172,9 @@ impl<'a> HostArrays<'a> {
     fn check_statistics(&self, problem: &Problem) -> Result<()> {
         let records: &[Moments] = self.elements(Operand::Statistics);
         // Without padding every set has elements, so an empty record was never filled in.
-        let must_be_filled = problem.padding.is_none() && problem.geometry.size.len() > 0;
+        let must_be_filled = problem.padding.is_none()
+            && !problem.has_transparency()
+            && problem.geometry.size.len() > 0;
         let whole = problem.geometry.set_len() as u32;
         let are_all_whole = records.iter().fold(true, |all, record| all & (record.count == whole));
         if must_be_filled && are_all_whole && !problem.uses(Operand::GradientSums) {

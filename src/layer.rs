@@ -239,6 +239,12 @@ impl Layer {
         Self { bias: bias.into(), ..self }
     }
 
+    /// Gives each channel the mean and the spread of another tensor's, as AdaIN and colour transfer do.
+    /// Those are statistics in a GPU buffer, which [`Buffers::style`](crate::Buffers::style) gives.
+    pub fn style(self) -> Self {
+        self.scale(Param::Statistics).bias(Param::Statistics)
+    }
+
     /// Applies an activation in the same pass.
     pub fn activation(self, activation: Activation) -> Self {
         Self { activation, ..self }

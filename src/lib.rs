@@ -15,7 +15,7 @@
 //! - A [`Layer`], a [`TensorDesc`] and a [`Pass`] describe the work.
 //! - [`GpuNorm::normalize`] and [`GpuNorm::run`] do it on host [`Slices`].
 //! - [`GpuNorm::plan`], [`GpuNorm::bind`] and [`Bound::record`] put it into your own command
-//!   encoder, on your own [`Buffers`].
+//!   encoder, on your own [`Buffers`], which may be textures.
 //! - [`GpuNorm::prepare`] makes binding cheap, [`GpuNorm::tune`] finds the fastest plan on your
 //!   device, and [`Plan::program`] gives a plan to an executor of your own.
 //! - With the default feature `cpu`, `CpuNorm` does it with SIMD, and `AutoNorm` holds either.
@@ -42,6 +42,7 @@ mod moments;
 mod operand;
 mod param;
 mod pass;
+mod pixels;
 mod plan;
 mod problem;
 #[cfg(feature = "reference")]
@@ -58,7 +59,9 @@ pub use wgpu;
 pub use activation::Activation;
 pub use element::{DType, Element};
 pub use error::{Error, Result};
-pub use gpu::{Bound, BufferRange, Buffers, Candidate, GpuNorm, Prepared, Rig, Tuned};
+pub use gpu::{
+    Bound, BufferRange, Buffers, Candidate, GpuNorm, Prepared, Resource, Rig, TextureRange, Tuned,
+};
 pub use gradient_sums::GradientSums;
 pub use layer::Layer;
 pub use moments::Moments;
@@ -78,5 +81,5 @@ pub use {
 
 /// Runs the examples in the manual.
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../README.md"), include_str!("../docs/embedding.md"))]
+#[doc = concat!(include_str!("../README.md"), include_str!("../docs/embedding.md"), include_str!("../docs/pictures.md"))]
 struct Manual;

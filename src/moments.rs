@@ -54,6 +54,29 @@ impl Moments {
         Self::merge_all([self, other])
     }
 
+    /// Moves the mean and the variance towards a new frame's by `weight`, so that video does not flicker.
+    /// If either record is empty or not finite, the other is the result.
+    ///
+    /// ```
+    /// use gpunorm::Moments;
+    ///
+    /// let dark = Moments { count: 4, pivot: 1.0, offset: 0.0, m2: 4.0 };
+    /// let flash = Moments { count: 4, pivot: 9.0, offset: 0.0, m2: 20.0 };
+    /// let smoothed = Moments::default().smooth(dark, 0.25).smooth(flash, 0.25);
+    /// assert_eq!((smoothed.mean(), smoothed.variance()), (3.0, 2.0));
+    /// ```
+    #[must_use]
+    pub fn smooth(self, frame: Self, weight: f32) -> Self {
+        let is_usable = |own: Self| own.count > 0 && (own.mean() + own.variance()).is_finite();
+        if !is_usable(self) || !is_usable(frame) {
+            return if is_usable(self) { self } else { frame };
+        }
+        let blend = |old: f64, new: f64| old + f64::from(weight) * (new - old);
+        let offset = blend(self.mean(), frame.mean()) - f64::from(frame.pivot);
+        let m2 = blend(self.variance(), frame.variance()) * f64::from(frame.count);
+        WideMoments { offset, m2, ..frame.into() }.into()
+    }
+
     /// The statistics of any number of sets together, rounded to `f32` only once.
     ///
     /// ```

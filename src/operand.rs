@@ -2,6 +2,8 @@
 
 use smallvec::SmallVec;
 
+use crate::geometry::Geometry;
+use crate::pixels::Pixels;
 use crate::view::View;
 use crate::{DType, Error, Result};
 
@@ -32,7 +34,7 @@ operands! {
     RunningVar "running_var", GradScale "grad_scale", GradBias "grad_bias", Scratch "scratch",
     GradientSums "gradient_sums", Constants "constants", Addend "addend", Sum "sum", GradSum "grad_sum",
     GradAddend "grad_addend", BroadcastAddend "broadcast_addend",
-    GradBroadcastAddend "grad_broadcast_addend",
+    GradBroadcastAddend "grad_broadcast_addend", RunningStatistics "running_statistics",
 }
 
 impl Operand {
@@ -112,12 +114,33 @@ pub struct OperandDesc {
     pub(crate) view: View,
     /// It was given strides, so its array may be longer than it needs.
     pub(crate) is_placed: bool,
+    pub(crate) pixels: Option<Pixels>,
 }
 
 impl OperandDesc {
     /// The least size of its array, strides included.
     pub fn bytes(&self) -> usize {
         self.view.extent * self.element_size()
+    }
+
+    /// Its format, if it must be given as a texture.
+    pub fn texture_format(&self) -> Option<wgpu::TextureFormat> {
+        self.pixels.filter(|pixels| pixels.is_texture).map(Pixels::format)
+    }
+
+    #[inline]
+    pub(crate) fn has_alpha(&self) -> bool {
+        self.pixels.is_some_and(Pixels::has_alpha)
+    }
+
+    /// The geometry of what a tensor stores, which has alpha after the colours.
+    pub(crate) fn stored(&self, geometry: &Geometry) -> Geometry {
+        let mut stored = geometry.clone();
+        if self.has_alpha() && geometry.rank > 0 {
+            stored.dims[geometry.rank - 1] += 1;
+            stored.size = crate::geometry::Axes::of(stored.parts.into_iter().zip(stored.dims));
+        }
+        stored
     }
 
     /// Fails unless this result can overwrite that operand, element by element.

@@ -32,6 +32,9 @@ pub enum Param {
     Buffer(DType),
     /// Like [`Buffer`](Self::Buffer), with `[N, C]` values.
     BufferPerSample(DType),
+    /// A [`Moments`](crate::Moments) for each channel, in a GPU buffer. As a scale it is
+    /// `sqrt(variance + eps)`, and as a bias the mean. [`Layer::style`](crate::Layer::style) makes it both.
+    Statistics,
     /// One of the others, after [`shape`](Self::shape).
     Shaped(Arc<Shaped>),
 }
@@ -91,12 +94,13 @@ impl Param {
         matches!(self, Self::Scalar(_))
     }
 
-    /// Its type, if it is given with each call.
+    /// If it is given with each call, its type, which records lack.
     #[inline]
-    pub(crate) fn dtype_in_buffer(&self) -> Option<DType> {
+    pub(crate) fn given(&self) -> Option<Option<DType>> {
         match self {
-            Self::Buffer(dtype) | Self::BufferPerSample(dtype) => Some(*dtype),
-            Self::Shaped(shaped) => shaped.source.dtype_in_buffer(),
+            Self::Buffer(dtype) | Self::BufferPerSample(dtype) => Some(Some(*dtype)),
+            Self::Statistics => Some(None),
+            Self::Shaped(shaped) => shaped.source.given(),
             Self::Scalar(_) | Self::Values(_) => None,
         }
     }
@@ -108,7 +112,7 @@ impl Param {
             Self::Scalar(value) => std::slice::from_ref(value),
             Self::Values(values) => values,
             Self::Shaped(shaped) => shaped.source.on_host(),
-            Self::Buffer(_) | Self::BufferPerSample(_) => &[],
+            Self::Buffer(_) | Self::BufferPerSample(_) | Self::Statistics => &[],
         }
     }
 }

@@ -208,6 +208,7 @@ pub(crate) fn new_output<T: Element>(problem: &Problem, input: &[T]) -> Result<V
     if actual < expected {
         return Err(Error::Length { operand, expected, actual });
     }
+    #[allow(unused_mut, reason = "only Linux is given advice")]
     let mut output = bytemuck::try_zeroed_vec(problem.need(Operand::Output).view.extent)
         .map_err(|()| Error::TooLarge("the output does not fit in memory"))?;
     #[cfg(target_os = "linux")]

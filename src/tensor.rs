@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use smallvec::SmallVec;
+use wgpu::TextureFormat;
 
+use crate::pixels::Pixels;
 use crate::{DType, Error, Operand, Result};
 
 /// Which axis holds the channels. Layer, RMS and L2 norm ignore it.
@@ -42,7 +44,11 @@ pub struct TensorDesc {
     pub(crate) shape: SmallVec<usize, 5>,
     dtypes: BTreeMap<Operand, DType>,
     placements: BTreeMap<Operand, Placement>,
+    /// The formats of those that are images, each with whether it is a texture.
+    images: [Option<(TextureFormat, bool)>; 2],
 }
+
+const IMAGES: [Operand; 2] = [Operand::Input, Operand::Output];
 
 /// Where something lies in a larger array, in elements.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -60,6 +66,7 @@ impl TensorDesc {
             shape: shape.as_ref().into(),
             dtypes: BTreeMap::new(),
             placements: BTreeMap::new(),
+            images: [None; 2],
         }
     }
 
@@ -79,6 +86,71 @@ impl TensorDesc {
         Self::new(dtype, Layout::Nhwc, shape)
     }
 
+    /// An image that is read from one texture and written to another. Its shape is
+    /// `[1, height, width, colours]`, since alpha is not a channel. `docs/pictures.md` tells the rest.
+    pub fn texture(format: TextureFormat, width: u32, height: u32) -> Self {
+        Self::image(format, width, height).input_texture(format).output_texture(format)
+    }
+
+    /// The same for pixels that lie row by row in buffers or slices. As in a texture, a byte stands for a
+    /// number from 0 to 1.
+    ///
+    /// ```
+    /// # use gpunorm::*;
+    /// let picture = TensorDesc::pixels(wgpu::TextureFormat::Rgba8Unorm, 3, 1);
+    /// let layer = Layer::instance().scale(0.2).bias(0.4).eps(0.0);
+    /// let mut rgba: [u8; 12] = [10, 20, 30, 255, 11, 22, 33, 128, 10, 22, 30, 0];
+    /// CpuNorm::new().run(&layer, &picture, Pass::Forward, Slices::in_place(&mut rgba))?;
+    /// assert_eq!(rgba, [51, 51, 51, 255, 153, 153, 153, 128, 51, 153, 51, 0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn pixels(format: TextureFormat, width: u32, height: u32) -> Self {
+        Self::image(format, width, height).input_pixels(format).output_pixels(format)
+    }
+
+    fn image(format: TextureFormat, width: u32, height: u32) -> Self {
+        Self::nhwc(
+            DType::F32,
+            [1, height as usize, width as usize, format.components().min(3).into()],
+        )
+    }
+
+    /// Reads the input from a texture. The other tensors keep the type and the layout.
+    ///
+    /// ```
+    /// # use gpunorm::*;
+    /// // From a frame to a model's input, and from its output to a frame.
+    /// let model = TensorDesc::nchw(DType::F16, [1, 3, 224, 224]);
+    /// let there = model.clone().input_texture(wgpu::TextureFormat::Bgra8Unorm);
+    /// let back = model.output_texture(wgpu::TextureFormat::Rgba8Unorm);
+    /// ```
+    #[must_use]
+    pub fn input_texture(mut self, format: TextureFormat) -> Self {
+        self.images[0] = Some((format, true));
+        self
+    }
+
+    /// Writes the output to a storage texture.
+    #[must_use]
+    pub fn output_texture(mut self, format: TextureFormat) -> Self {
+        self.images[1] = Some((format, true));
+        self
+    }
+
+    /// Reads the input from [`pixels`](Self::pixels) in a buffer or a slice.
+    #[must_use]
+    pub fn input_pixels(mut self, format: TextureFormat) -> Self {
+        self.images[0] = Some((format, false));
+        self
+    }
+
+    /// Writes the output as [`pixels`](Self::pixels) in a buffer or a slice.
+    #[must_use]
+    pub fn output_pixels(mut self, format: TextureFormat) -> Self {
+        self.images[1] = Some((format, false));
+        self
+    }
+
     /// Gives the output, the residual and their gradients another type than the input's.
     #[must_use]
     pub fn output_dtype(self, dtype: DType) -> Self {
@@ -91,9 +163,13 @@ impl TensorDesc {
         self.with_dtype(Operand::Addend, dtype)
     }
 
-    /// Gives any one tensor its own type. Those that follow it, such as its gradient, get it too.
+    /// Gives any one tensor its own type. Those that follow it, such as its gradient, get it too. An image
+    /// becomes a plain tensor.
     #[must_use]
     pub fn with_dtype(mut self, tensor: Operand, dtype: DType) -> Self {
+        if let Some(index) = IMAGES.iter().position(|&own| own == tensor) {
+            self.images[index] = None;
+        }
         match tensor {
             Operand::Input => self.dtype = dtype,
             _ => _ = self.dtypes.insert(tensor, dtype),
@@ -141,6 +217,9 @@ impl TensorDesc {
     /// The element type of one of the tensors.
     #[inline]
     pub fn dtype_of(&self, tensor: Operand) -> DType {
+        if let Ok(Some(pixels)) = self.pixels_of(tensor) {
+            return pixels.dtype();
+        }
         let mut leaders = std::iter::successors(Some(tensor), |tensor| tensor.follows());
         let own =
             (!self.dtypes.is_empty()).then(|| leaders.find_map(|tensor| self.dtypes.get(&tensor)));
@@ -149,7 +228,7 @@ impl TensorDesc {
 
     /// The input's element type.
     pub fn dtype(&self) -> DType {
-        self.dtype
+        self.dtype_of(Operand::Input)
     }
 
     /// The shape.
@@ -162,9 +241,26 @@ impl TensorDesc {
     ///
     /// A buffer that is only rounded up to 4 also works, through slower word-wide kernels.
     pub fn buffer_size(&self) -> u64 {
-        let size = self.dtype.size() as u64;
-        let bytes = self.shape.iter().fold(size, |bytes, &axis| bytes.saturating_mul(axis as u64));
+        let size = self.dtype().size() as u64;
+        let mut bytes =
+            self.shape.iter().fold(size, |bytes, &axis| bytes.saturating_mul(axis as u64));
+        if let Ok(Some(pixels)) = self.pixels_of(Operand::Input) {
+            bytes = (bytes / pixels.colours() as u64).saturating_mul(pixels.stored() as u64);
+        }
         bytes.max(1).saturating_add(15) & !15
+    }
+
+    /// The tensors that are images.
+    #[inline]
+    pub(crate) fn images(&self) -> impl Iterator<Item = Operand> {
+        IMAGES.into_iter().zip(self.images).filter_map(|(operand, image)| image.and(Some(operand)))
+    }
+
+    #[inline]
+    pub(crate) fn pixels_of(&self, tensor: Operand) -> Result<Option<Pixels>> {
+        let image =
+            IMAGES.iter().position(|&own| own == tensor).and_then(|index| self.images[index]);
+        image.map(|(format, is_texture)| Pixels::new(tensor, format, is_texture)).transpose()
     }
 
     #[inline]

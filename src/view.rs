@@ -50,6 +50,17 @@ impl View {
         )
     }
 
+    /// In an image: the stride of the channels, which is 0 if there is one, and the axes of the pixels.
+    pub fn of_pixels<'a>(
+        &'a self,
+        geometry: &'a Geometry,
+    ) -> (usize, impl Iterator<Item = Axis> + 'a) {
+        let rank = geometry.rank - usize::from(geometry.size.width() > 1);
+        let axes =
+            (0..rank).rev().map(|dim| Axis { size: geometry.dims[dim], stride: self.strides[dim] });
+        (self.strides[rank], joined(axes))
+    }
+
     /// Whether the elements follow each other in order.
     pub fn is_dense(&self, geometry: &Geometry) -> bool {
         let mut dims = (0..geometry.rank).rev();

@@ -1,83 +1,129 @@
+import { loadLibrary, openBest, openCpu } from "./engines.js";
 import { sampleImage } from "./sample.js";
+import * as sources from "./sources.js";
 
-/** Larger images are scaled down: each pixel takes 16 bytes as floats, and canvases have limits. */
-const MAX_SIDE = 4096;
+/** A device that is lost more often than this is given up. */
+const MOST_LOSSES = 3;
 
-const [picker, status, before, after, adapterLine] = ["file", "status", "before", "after", "adapter"]
-  .map((id) => document.getElementById(id));
+const byId = (id) => document.getElementById(id);
+
+let library, engine, source;
+let losses = 0;
+/** The picture whose colours are wanted: its name and its canvas. */
+let style;
+/** Counts what was asked for, so that a slow job can tell that a later one has taken over. */
+let [picks, showings] = [0, 0];
 
 function report(state, text) {
-  status.dataset.state = state;
-  status.textContent = text;
+  byId("status").dataset.state = state;
+  byId("status").textContent = text;
 }
 
-/** Draws an image as "before", empties "after", and returns the pixels. */
-function showBefore(image) {
-  const zoom = Math.min(1, MAX_SIDE / Math.max(image.width, image.height));
-  const [width, height] = [image.width, image.height].map((side) => Math.ceil(side * zoom));
-  for (const canvas of [before, after]) Object.assign(canvas, { width, height });
-  const pen = before.getContext("2d", { willReadFrequently: true });
-  pen.drawImage(image, 0, 0, width, height);
-  return pen.getImageData(0, 0, width, height);
+function reportError(error) {
+  const isPlain = error instanceof sources.Refusal;
+  report("error", isPlain ? error.message : `That did not work here (${error.message}).`);
 }
 
-async function showAfter(normalizer, name, { data, width, height }) {
-  const timed = async () => {
-    const start = performance.now();
-    const pixels = await normalizer.normalize(data, width, height);
-    return { pixels, time: `${(performance.now() - start).toFixed(1)} ms` };
-  };
-  // The first run may compile shaders, so it says little about the ones that follow.
-  const first = await timed();
-  after.getContext("2d").putImageData(new ImageData(first.pixels, width, height), 0, 0);
-  const second = await timed();
-  const times = `${second.time} with upload and read-back (first run: ${first.time})`;
-  report("done", `${name}, ${width} × ${height}: ${times}`);
-}
-
-async function openNormalizer() {
-  const adapter = await navigator.gpu?.requestAdapter({ powerPreference: "high-performance" });
-  if (!adapter) {
-    throw new Error(
-      "WebGPU is not available. It needs a browser that supports it on this system, " +
-        "and a page from HTTPS or localhost.",
-    );
+/** Normalizes the source, and goes on doing so if it moves. */
+async function show() {
+  const [showing, { element, isLive }] = [++showings, source];
+  for (let isCut = true; showing === showings; isCut = false) {
+    sources.drawOn(byId("before"), source);
+    await engine.draw(byId("before"), isCut);
+    if (showing !== showings) return;
+    if (isCut) report("done", sources.describe(source) + (style ? `, in the colours of ${style.name}` : ""));
+    if (!isLive) return;
+    await new Promise((next) => element.requestVideoFrameCallback(next));
   }
-  // wgpu passes on only the description, which browsers tend to leave empty.
-  const { vendor, architecture, description, isFallbackAdapter } = adapter.info;
-  const name = description || `${vendor} ${architecture}`.trim() || "unnamed";
-  adapterLine.textContent = `Adapter: ${name}${isFallbackAdapter ? " (software)" : ""}`;
-
-  const { default: init, Normalizer } = await import("./pkg/gpunorm_demo.js");
-  await init();
-  return Normalizer.open();
 }
 
-async function showFile(normalizer, file) {
-  const image = await createImageBitmap(file).catch(() => {
-    throw new Error(`${file.name} is not an image that this browser can read.`);
+async function setSource(opening) {
+  const pick = ++picks;
+  report("busy", "Opening…");
+  const opened = await opening;
+  if (pick !== picks) return opened.close();
+  source?.close();
+  source = opened;
+  byId("camera").ariaPressed = Boolean(source.isCamera);
+  await show();
+}
+
+async function setStyle(file) {
+  report("busy", "Opening…");
+  const canvas = file && document.createElement("canvas");
+  if (file) {
+    const picture = await sources.openPicture(file);
+    sources.drawOn(canvas, picture);
+    if (!sources.pixelsOf(canvas).data.some((byte, index) => index % 4 === 3 && byte > 0)) {
+      throw new sources.Refusal(`${file.name} is wholly transparent, so it has no colours.`);
+    }
+    sources.drawOn(byId("swatch"), { ...picture, zoom: 64 / Math.max(...picture.size()) });
+  }
+  style = file && { name: file.name, canvas };
+  byId("neutral").hidden = !file;
+  engine.style(canvas);
+  await show();
+}
+
+/** A canvas keeps its first kind of context, so each engine gets a new one. */
+function newCanvas() {
+  byId("after").replaceWith(byId("after").cloneNode());
+  return byId("after");
+}
+
+async function openEngine() {
+  const onLost = () => {
+    [losses, showings] = [losses + 1, showings + 1];
+    report("busy", "The GPU was lost. Starting again…");
+    openEngine().then(show).catch(reportError);
+  };
+  engine =
+    losses > MOST_LOSSES
+      ? openCpu(library, newCanvas(), "the GPU was lost again and again")
+      : await openBest(library, newCanvas, onLost);
+  engine.style(style?.canvas);
+  byId("adapter").textContent = engine.name;
+  byId("timing").hidden = !engine.speeds;
+}
+
+async function time() {
+  const [button, speeds] = [byId("time"), byId("speeds")];
+  if (button.ariaDisabled === "true") return;
+  [button.ariaDisabled, speeds.textContent] = [true, "Timing…"];
+  // A video would share the GPU.
+  source.element.pause?.();
+  const table = await engine.speeds().catch((error) => `The timing failed (${error.message}).`);
+  speeds.textContent = `gpunorm, ${engine.name}\n${navigator.userAgent}\n${table}`;
+  button.ariaDisabled = false;
+  await source.element.play?.();
+}
+
+function on(id, type, job) {
+  byId(id).addEventListener(type, () => job().catch(reportError));
+}
+
+function onPick(id, job) {
+  on(id, "change", async () => {
+    const [file] = byId(id).files;
+    // Otherwise picking the same file again would be no change.
+    byId(id).value = "";
+    if (file) await job(file);
   });
-  const pixels = showBefore(image);
-  image.close();
-  await showAfter(normalizer, file.name, pixels);
 }
 
-/** Runs one job at a time, so that "before" and "after" always belong together. */
-async function whileBusy(job) {
-  picker.disabled = true;
-  report("busy", "Normalizing…");
-  await job().catch((error) => report("error", error.message));
-  picker.disabled = false;
+async function start() {
+  const sample = sources.picture("Sample", sampleImage());
+  sources.drawOn(byId("before"), sample);
+  library = await loadLibrary();
+  source = sample;
+  await openEngine();
+  onPick("file", (file) => setSource(sources.openFile(file)));
+  onPick("style", setStyle);
+  on("camera", "click", () => setSource(source.isCamera ? sample : sources.openCamera()));
+  on("neutral", "click", () => (byId("style").focus(), setStyle()));
+  on("time", "click", time);
+  byId("controls").disabled = false;
+  await show();
 }
 
-try {
-  const sample = showBefore(sampleImage());
-  const normalizer = await openNormalizer();
-  picker.addEventListener("change", () => {
-    const [file] = picker.files;
-    if (file) whileBusy(() => showFile(normalizer, file));
-  });
-  await whileBusy(() => showAfter(normalizer, "Sample", sample));
-} catch (error) {
-  report("error", error.message);
-}
+start().catch(reportError);

@@ -3,7 +3,7 @@
 // The linker makes a copy of this file for each operand, as `package::cells::NAME`, with `this`
 // replaced by the name. The binding is an array of cells, each as wide as one access if the buffer
 // and the operands that share it allow (`this_whole`). Cells are atomic where two invocations write
-// the halves of one word.
+// parts of one word.
 
 import package::kernel::this_buffer as buffer;
 import package::parts::variant::Bits;

@@ -42,7 +42,9 @@ const LEAST_VARIANCE_BITS = 0x0a800000u;
 @if(!l2) fn statistics_of(moments: Moments) -> Statistics {
     var least_bits = vec4(LEAST_VARIANCE_BITS);
     @if(tiny_eps) { least_bits = select(least_bits, vec4(1u), moments.m2 == vec4(0.0)); }
-    let rstd = inverse_root(moments.m2 / vec4f(moments.count) + job.eps, least_bits);
+    var rstd = inverse_root(moments.m2 / vec4f(moments.count) + job.eps, least_bits);
+    // An image may be all transparent.
+    @if(input_alpha) { rstd = select(rstd, vec4(0.0), moments.count == vec4(0u)); }
     @if(centred) return Statistics(moments.count, moments.pivot, rstd, -moments.offset * rstd);
     @else return Statistics(moments.count, vec4(0.0), rstd, vec4(0.0));
 }
@@ -65,9 +67,19 @@ struct Coefficients {
 
 alias VectorCoefficients = array<Coefficients, QUADS>;
 
+// With `NAME_records`, a parameter is another tensor's moments.
 fn scale_at(site: Site, quad: u32) -> vec4f {
-    @if(offsets_scale) return kept_apart(scale::load(site, quad) + job.scale_offset);
-    @else return scale::load(site, quad);
+    @if(scale_records) let style = from_records(scale::load_records(site, quad));
+    @if(scale_records) let own = select(sqrt(style.m2 / vec4f(style.count) + job.eps), nan(), style.count == vec4(0u));
+    @else let own = scale::load(site, quad);
+    @if(offsets_scale) return kept_apart(own + job.scale_offset);
+    @else return own;
+}
+
+fn bias_at(site: Site, quad: u32) -> vec4f {
+    @if(bias_records) let style = from_records(bias::load_records(site, quad));
+    @if(bias_records) return style.pivot + style.offset;
+    @else return bias::load(site, quad);
 }
 
 fn broadcast_addend_at(site: Site, quad: u32) -> vec4f {
@@ -79,7 +91,7 @@ fn coefficients_at(site: Site, quad: u32, statistics: Statistics) -> Coefficient
     var coefficients: Coefficients;
     coefficients.statistics = statistics;
     coefficients.scale = scale_at(site, quad);
-    coefficients.bias = bias::load(site, quad);
+    coefficients.bias = bias_at(site, quad);
     coefficients.broadcast_addend = broadcast_addend_at(site, quad);
     return coefficients;
 }
@@ -89,7 +101,7 @@ fn refreshed(steady: Coefficients, site: Site, quad: u32) -> Coefficients {
     var coefficients = steady;
     @if(statistics_varies || mean_varies || variance_varies) { coefficients.statistics = stored_statistics(site, quad); }
     @if(scale_varies) { coefficients.scale = scale_at(site, quad); }
-    @if(bias_varies) { coefficients.bias = bias::load(site, quad); }
+    @if(bias_varies) { coefficients.bias = bias_at(site, quad); }
     @if(broadcast_addend_varies) { coefficients.broadcast_addend = broadcast_addend_at(site, quad); }
     return coefficients;
 }

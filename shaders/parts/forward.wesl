@@ -39,12 +39,18 @@ fn distance_from(basis: Basis, slot: Slot, quad: u32) -> vec4f {
 
 // An element of each lane's set that the whole team knows.
 fn first_elements(batch: Batch, walk: Walk) -> vec4f {
-    @if(!lengths) if TEAM == 1u {
+    @if(!masks) if TEAM == 1u {
         let own = summed(batch[0], 0u, broadcast_addend_at(batch[0].site, 0u));
         @if(columns) return own;
         @else return own.xxxx;
     }
-    @if(columns) return summed(fetch(walk.origin, true), 0u, broadcast_addend_at(walk.origin, 0u));
+    @if(columns) {
+        let first = fetch(walk.origin, true);
+        let values = summed(first, 0u, broadcast_addend_at(walk.origin, 0u));
+        // A transparent pixel may hold anything.
+        @if(input_alpha) return select(vec4(0.0), values, first.valid[0]);
+        @else return values;
+    }
     @else {
         var first = vec4(input::element_in(walk.origin, walk.origin_lane));
         @if(addend) { first = kept_apart(first + addend::element_in(walk.origin, walk.origin_lane)); }
@@ -67,11 +73,11 @@ fn basis_for(batch: Batch, walk: Walk, me: Member) -> Basis {
             const sampled = (LANE_NUMBERS + slot) % SAMPLE_PERIOD == vec4(0u);
             for (var quad = 0u; quad < QUADS; quad++) {
                 distances += select(vec4(0.0), distance_from(basis, batch[slot], quad), sampled);
-                @if(lengths) { count += vec4u(batch[slot].valid[quad] & sampled); }
+                @if(masks) { count += vec4u(batch[slot].valid[quad] & sampled); }
                 @else { count += select(vec4(0u), vec4(vectors_in(slot, walk)), sampled); }
             }
         }
-        @if(lengths) let totals = set_totals(distances, vec4f(count), me);
+        @if(masks) let totals = set_totals(distances, vec4f(count), me);
         @else let totals = array(set_total(distances, me), vec4f(across_set(count)));
         basis.pivot += totals[0] / max(totals[1], vec4(1.0));
     }
@@ -89,9 +95,12 @@ fn summary_of(basis: Basis, count: vec4u, totals: array<vec4f, 2>) -> Summary {
     @else {
         let offset = totals[0] / vec4f(max(count, vec4(1u)));
         var pivot = basis.pivot;
-        // A set that is all padding has no first element.
-        @if(lengths) { pivot = select(pivot, vec4(0.0), count == vec4(0u)); }
-        return Moments(count, pivot, offset, totals[1] - totals[0] * offset);
+        // A set that is all masked has no first element.
+        @if(masks) { pivot = select(pivot, vec4(0.0), count == vec4(0u)); }
+        var m2 = totals[1] - totals[0] * offset;
+        // Without a first element to start from, a constant set's pivot may be a little off.
+        @if(input_alpha) { m2 = select(m2, vec4(0.0), m2 < vec4(0.0)); }
+        return Moments(count, pivot, offset, m2);
     }
 }
 
@@ -144,6 +153,7 @@ fn results(slot: Slot, steady: VectorCoefficients) -> Results {
         let coefficients = refreshed(steady[quad], slot.site, quad);
         all.output[quad] = activate(before_activation(slot, quad, coefficients));
         all.sum[quad] = summed(slot, quad, coefficients.broadcast_addend);
+        @if(output_alpha) { all.output[quad].a = input::alpha(slot.input); }
         @if(lengths) {
             all.output[quad] = select(vec4(0.0), all.output[quad], slot.valid[quad]);
             all.sum[quad] = select(vec4(0.0), all.sum[quad], slot.valid[quad]);
@@ -169,12 +179,15 @@ fn store_usual(slots: array<Slot, STORED_SLOTS>, steady: VectorCoefficients) -> 
     var is_usual = output::is_usual(extents.x);
     @if(sum) { is_usual &= sum::is_usual(extents.y); }
     if is_usual {
+        var sites: array<Site, STORED_SLOTS>;
         for (var slot = 0u; slot < STORED_SLOTS; slot++) {
+            sites[slot] = slots[slot].site;
             if slots[slot].exists {
-                output::put(slots[slot].site, of_output[slot]);
+                @if(!output_interleaved && !output_planar) output::put(slots[slot].site, of_output[slot]);
                 @if(sum) sum::put(slots[slot].site, of_sum[slot]);
             }
         }
+        @if(output_interleaved || output_planar) output::put_bundles(sites, of_output);
     }
     return is_usual;
 }

@@ -43,7 +43,7 @@ struct Job {
     // Columns: rows that neighbouring teams take in turn. Normalize: invocations side by side.
     interleave: u32,
 
-    // Columns: teams in a workgroup, and columns of vectors in all samples together.
+    // Columns: teams in a workgroup, and columns of vectors in all samples together, or in an image.
     tile: u32,
     columns: u32,
     // Cooperative: how often to look for other workgroups' results before giving up.

@@ -18,6 +18,7 @@ import package::parts::variant::{Bits, Mask, Records, Vector, LANES, QUADS, QUAD
 @if(this_f32) import package::formats::single as format;
 @if(this_f16) import package::formats::float16 as format;
 @if(this_bf16) import package::formats::bfloat16 as format;
+@if(this_u8) import package::formats::bytes as format;
 
 // Which of `job.terms` applies to which coordinate, and which of its operations are needed.
 struct TermUse {
@@ -70,9 +71,11 @@ fn vector_index(site: Site) -> u32 {
     @else return address(site) / LANES;
 }
 
+const ELEMENT_BITS = 32u / format::LANES_PER_WORD;
+
 // An element's bits, as the first lane.
 fn element_bits(at: u32) -> Bits {
-    return Bits(cells::read_word(at / format::LANES_PER_WORD) >> (at % format::LANES_PER_WORD * 16u), 0u, 0u, 0u);
+    return Bits(cells::read_word(at / format::LANES_PER_WORD) >> (at % format::LANES_PER_WORD * ELEMENT_BITS), 0u, 0u, 0u);
 }
 
 fn element(at: u32) -> f32 {
@@ -131,7 +134,7 @@ fn write_at(index: u32, elements: u32, bits: Bits) {
 // Tensors are read a vector at a time, and stay packed until they are used.
 fn fetch(site: Site) -> Bits {
     @if(this_scalar) return Bits(base());
-    @elif(this_half_words) return element_bits(vector_index(site));
+    @elif(this_parts_words) return element_bits(vector_index(site) * LANES);
     @else return cells::read(vector_index(site));
 }
 
@@ -139,36 +142,53 @@ fn widen(bits: Bits, quad: u32) -> vec4f {
     return format::widen(bits, quad);
 }
 
+// One lane of a vector's bits, by itself.
+fn lane_of(bits: Bits, lane: u32) -> u32 {
+    return extractBits(bits[lane / format::LANES_PER_WORD], lane % format::LANES_PER_WORD * ELEMENT_BITS, ELEMENT_BITS);
+}
+
+// Writes `count` elements that lie within one word.
+fn put_elements(at: u32, count: u32, bits: Bits) {
+    @if(this_f32) cells::write_word(at, bits.x);
+    @else {
+        let shift = at % format::LANES_PER_WORD * ELEMENT_BITS;
+        cells::write_masked(at / format::LANES_PER_WORD, bits << Bits(shift), Bits(((1u << (count * ELEMENT_BITS)) - 1u) << shift));
+    }
+}
+
 fn put(site: Site, bits: Bits) {
-    let index = vector_index(site);
-    @if(this_half_words) cells::write_masked(index / 2u, bits << Bits(index % 2u * 16u), Bits(0xffffu << (index % 2u * 16u)));
-    @else cells::write(index, bits);
+    @if(this_parts_words) put_elements(vector_index(site) * LANES, LANES, bits);
+    @else cells::write(vector_index(site), bits);
+}
+
+fn narrow(values: Vector) -> Bits {
+    return format::narrow(values);
 }
 
 fn store(site: Site, values: Vector) {
-    put(site, format::narrow(values));
+    put(site, narrow(values));
 }
 
 fn store_lanes(site: Site, values: Vector, lanes: Mask) {
     cells::write_masked(vector_index(site), format::narrow(values), format::lane_bits(lanes));
 }
 
-// Overflow and NaN make `store` several times as dear. So the usual path narrows without regard to
+// Overflow and NaN make a 16-bit `store` several times as dear. So the usual path narrows without regard to
 // them, keeps track of the extent of a whole batch, and stores it only if that `is_usual`.
 fn narrow_usual(values: Vector) -> Bits {
-    @if(this_f32) return format::narrow(values);
+    @if(this_f32 || this_u8) return format::narrow(values);
     @else return format::narrow_usual(values);
 }
 
 fn extent(so_far: u32, values: Vector) -> u32 {
     var all = so_far;
-    @if(!this_f32) for (var quad = 0u; quad < QUADS; quad++) {
+    @if(!this_f32 && !this_u8) for (var quad = 0u; quad < QUADS; quad++) {
         all = format::extent(all, values[quad]);
     }
     return all;
 }
 
 fn is_usual(extent: u32) -> bool {
-    @if(this_f32) return true;
+    @if(this_f32 || this_u8) return true;
     @else return format::is_usual(extent);
 }

@@ -11,7 +11,7 @@ import super::walk::{elements_in, Batch, Slot, Walk};
 struct Sums {
     first: vec4f,
     second: vec4f,
-    // Only padding makes it necessary to count.
+    // Only a mask makes it necessary to count.
     count: vec4f,
     // With `tiny_eps`, the first sum without signs, which tells a constant set.
     spread: vec4f,
@@ -24,7 +24,7 @@ fn add_slot(before: Sums, basis: direction::Basis, slot: Slot) -> Sums {
         sums.first += terms[0];
         sums.second += terms[1];
         @if(tiny_eps) { sums.spread += abs(terms[0]); }
-        @if(lengths) { sums.count += vec4f(slot.valid[quad]); }
+        @if(masks) { sums.count += vec4f(slot.valid[quad]); }
     }
     return sums;
 }
@@ -44,7 +44,7 @@ struct Totals {
 }
 
 fn team_totals(own: Sums, basis: direction::Basis, walk: Walk, me: Member) -> Totals {
-    @if(lengths) let count = vec4u(set_total(own.count, me));
+    @if(masks) let count = vec4u(set_total(own.count, me));
     @else let count = vec4(elements_in(walk.vectors) + walk.edge_elements);
     @if(centred || grad_bias) let sums = set_totals(own.first, own.second, me);
     @else let sums = array(vec4(0.0), set_total(own.second, me));

@@ -13,6 +13,8 @@
 //   regroups_sums the compiler regroups chains of sums
 //   narrows       some result has 16 bits
 //   folds         the usual path folds the scale and the bias into the statistics
+//   masks         padding or transparency leaves some elements out of the statistics
+//   pixels        a vector is a pixel of an image; see `pixels.wesl`
 //   subgroups     invocations may trade values by shuffles
 //   NAME          the kernel uses the operand of that name
 //   NAME_varies   that operand differs between the vectors of one invocation
@@ -21,7 +23,7 @@
 
 override WORKGROUP: u32;
 
-// Elements in a vector, which is what one invocation loads at once: 1, 2, 4 or 8.
+// Elements in a vector, which is what one invocation loads at once: 1, 2, 4 or 8, or a pixel's colours.
 override LANES: u32;
 // Arithmetic works on quads of `f32`. A vector has `QUADS` of them, and `QUAD_LANES` lanes of each
 // are in use. Compilers drop the work on the others.
@@ -34,6 +36,8 @@ override TEAM: u32;
 override SLOTS: u32;
 // Those whose results it computes before it stores any.
 override STORED_SLOTS: u32;
+// Neighbouring vectors that it takes together, so that it writes whole words.
+override BUNDLE: u32;
 
 // Bits as they lie in memory, from the first word on.
 alias Bits = vec4u;
@@ -43,4 +47,6 @@ alias Vector = array<vec4f, QUADS>;
 alias Mask = array<vec4<bool>, QUADS>;
 
 const LANE_NUMBERS = vec4(0u, 1u, 2u, 3u);
-const LANES_IN_USE = LANE_NUMBERS < vec4(QUAD_LANES);
+// Those that are summed and stored, which in a pixel may be its alpha too.
+@if(output_alpha) const LANES_IN_USE = vec4(true);
+@if(!output_alpha) const LANES_IN_USE = LANE_NUMBERS < vec4(QUAD_LANES);

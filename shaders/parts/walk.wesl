@@ -28,7 +28,7 @@ struct Walk {
 struct Slot {
     site: Site,
     exists: bool,
-    // The lanes that are in the run and are not padding.
+    // The lanes that are in the run and are not padding or transparent.
     valid: Mask,
     input: Bits,
     @if(addend) addend: Bits,
@@ -52,6 +52,7 @@ fn fetch_lanes(site: Site, exists: bool, inside: Mask) -> Slot {
     @if(lengths) for (var quad = 0u; quad < QUADS; quad++) {
         slot.valid[quad] &= position::addresses(site, quad) < lengths::load_words(site, quad);
     }
+    @if(masks && input_alpha) { slot.valid[0] &= vec4(input::is_visible(slot.input)); }
     return slot;
 }
 

@@ -92,7 +92,7 @@ macro_rules! map {
     };
 }
 
-#[inline(always)]
+#[cfg_attr(not(target_arch = "wasm32"), inline(always))]
 pub(super) fn activate<S: Simd, const N: usize>(
     activation: Activation,
     block: Block<S, N>,
@@ -112,7 +112,7 @@ pub(super) fn activate<S: Simd, const N: usize>(
     }
 }
 
-#[inline(always)]
+#[cfg_attr(not(target_arch = "wasm32"), inline(always))]
 pub(super) fn slope<S: Simd, const N: usize>(
     activation: Activation,
     block: Block<S, N>,

@@ -8,6 +8,7 @@ use super::region::Region;
 use super::vector::LANES;
 use crate::DType;
 use crate::geometry::PerDim;
+use crate::pixels::Pixels;
 use crate::view::View;
 
 /// It is like a slice of cells: any number of copies may read and write, on one thread.
@@ -19,6 +20,7 @@ pub(super) struct Array<'a> {
     offset: usize,
     pub strides: &'a PerDim,
     pub dtype: DType,
+    pub pixels: Option<Pixels>,
     /// How many values each address has, and how many elements lie from one to the next.
     pub fields: u8,
     pub field_stride: usize,
@@ -37,6 +39,7 @@ impl<'a> Array<'a> {
             offset: view.offset,
             strides: &view.strides,
             dtype,
+            pixels: None,
             fields: 1,
             field_stride: 0,
             is_writable: false,
@@ -65,6 +68,7 @@ impl<'a> Array<'a> {
             offset: region.address(strides).wrapping_neg(),
             strides,
             dtype: DType::F32,
+            pixels: None,
             fields: fields as u8,
             field_stride: vectors * LANES,
             is_writable: true,
@@ -74,9 +78,20 @@ impl<'a> Array<'a> {
     }
 
     /// The same memory as another type of the same size.
-    pub fn cast(self, dtype: DType) -> Self {
+    pub fn cast(self, dtype: DType, pixels: Option<Pixels>) -> Self {
         assert_eq!(dtype.size(), self.dtype.size());
-        Self { dtype, ..self }
+        Self { dtype, pixels, ..self }
+    }
+
+    #[inline]
+    pub fn has_alpha(&self) -> bool {
+        self.pixels.is_some_and(Pixels::has_alpha)
+    }
+
+    /// Whether kernels need a copy, whatever its strides.
+    #[inline]
+    pub fn is_always_staged(&self) -> bool {
+        self.dtype == DType::U8 || self.has_alpha()
     }
 
     pub fn with_strides(self, strides: &'a PerDim) -> Self {

@@ -75,7 +75,7 @@ impl<S: Simd, const N: usize> Block<S, N> {
 }
 
 /// The sums of the first `count` vectors, in as many lanes.
-#[inline(always)]
+#[cfg_attr(not(target_arch = "wasm32"), inline(always))]
 pub(super) fn sums_of<S: Simd>(vectors: &[Vector<S>; LANES], count: usize) -> Vector<S> {
     let mut sums = *vectors;
     // Each round halves the lanes of each sum. One vector takes the same steps, so it gets the same bits.

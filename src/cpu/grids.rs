@@ -1,10 +1,11 @@
 //! Gives each operand of a tile one stride from layer to layer and one from row to row.
 //!
-//! Most operands lie like that already. The others are staged in a dense copy.
+//! Most operands lie like that already. The others, and all bytes, are staged in a dense copy.
 
 use fearless_simd::Level;
 use smallvec::SmallVec;
 
+use super::alpha::ALPHA;
 use super::array::Array;
 use super::buffer::Buffer;
 use super::schedule::Ahead;
@@ -12,6 +13,7 @@ use super::tile::{COLUMNS, LAYERS, ROWS, Tile};
 use super::transfer::{Transfer, transfer};
 use super::vector::LANES;
 use crate::operand::OperandSet;
+use crate::pixels::Pixels;
 use crate::{DType, Operand};
 
 /// Where an operand lies in a tile. Distances are in bytes.
@@ -19,6 +21,7 @@ use crate::{DType, Operand};
 pub(super) struct Grid {
     pub first: *mut u8,
     pub layer: usize,
+    /// It wraps around to go back.
     pub row: usize,
     pub field: usize,
     /// What to prefetch, counted from each load.
@@ -56,6 +59,8 @@ pub(super) struct Grids<'a> {
     tile: &'a Tile,
     all: [Option<Grid>; Operand::COUNT],
     bound: OperandSet,
+    /// In the copies of the input and the output.
+    alphas: [Option<*mut u8>; 2],
     /// The copies of what is read.
     gathered: SmallVec<Buffer, 6>,
     /// The copies of results, with what to do when the kernel has run.
@@ -79,6 +84,7 @@ impl<'a> Grids<'a> {
             tile,
             all: [None; _],
             bound: OperandSet::default(),
+            alphas: [None; 2],
             gathered: SmallVec::new(),
             pending: SmallVec::new(),
         }
@@ -97,6 +103,19 @@ impl<'a> Grids<'a> {
     #[inline(always)]
     pub fn bound(&self) -> OperandSet {
         self.bound
+    }
+
+    /// Of an image that is bound.
+    pub fn alpha(&self, operand: Operand) -> Grid {
+        let first = self.alphas[usize::from(operand == Operand::Output)];
+        let (first, colours) = first.zip(self.all[operand as usize]).expect("the image has alpha");
+        Grid { first, row: 0, ..colours }
+    }
+
+    /// Lets kernels see the input's alpha.
+    pub fn bind_alpha(&mut self) {
+        self.all[ALPHA as usize] = Some(self.alpha(Operand::Input));
+        self.bound.insert(ALPHA);
     }
 
     /// Binds an operand whose values are the same for every kernel, unless it is bound already.
@@ -127,7 +146,7 @@ impl<'a> Grids<'a> {
         self.bound.insert(operand);
         let varies = placement.strides.map(|stride| stride != 0);
         let levels = spread(varies);
-        if !placement.is_regular || levels != varies {
+        if !placement.is_regular || levels != varies || array.is_always_staged() {
             return self.stage(operand, array, how, levels);
         }
         self.streams |= array.streams;
@@ -150,7 +169,7 @@ impl<'a> Grids<'a> {
         let (mut strides, mut len) = ([0; 3], 1);
         for level in [COLUMNS, ROWS, LAYERS].into_iter().filter(|&level| levels[level]) {
             strides[level] = len;
-            len *= self.tile.shape[level];
+            len *= self.tile.shape[level] + usize::from(level == ROWS && array.has_alpha());
             if level == COLUMNS && len >= LANES {
                 // An odd number of cache lines spreads a column over the cache's sets.
                 len = (len.div_ceil(LANES) | 1) * LANES;
@@ -159,10 +178,19 @@ impl<'a> Grids<'a> {
         let vectors = len.div_ceil(LANES);
         let new = if how == Transfer::Add { Buffer::zeroed } else { Buffer::new };
         let copy = new(usize::from(array.fields) * vectors);
+        let (mut first, mut row) =
+            (copy.lines().as_ptr().cast_mut().cast::<u8>(), strides[ROWS] * size_of::<f32>());
+        if array.has_alpha() {
+            self.alphas[usize::from(operand == Operand::Output)] =
+                Some(first.wrapping_add(3 * row));
+            if array.pixels.is_some_and(Pixels::is_reversed) {
+                (first, row) = (first.wrapping_add(2 * row), row.wrapping_neg());
+            }
+        }
         self.all[operand as usize] = Some(Grid {
-            first: copy.lines().as_ptr().cast_mut().cast(),
+            first,
             layer: strides[LAYERS] * size_of::<f32>(),
-            row: strides[ROWS] * size_of::<f32>(),
+            row,
             field: vectors * LANES * size_of::<f32>(),
             ahead: 0,
             dtype: DType::F32,

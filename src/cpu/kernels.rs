@@ -3,6 +3,7 @@
 use fearless_simd::prelude::*;
 
 use super::activation::{activate, between, bounds, slope, step};
+use super::alpha::ALPHA;
 use super::block::Term::{self, Product, Value};
 use super::block::{Block, each};
 use super::divide::SET_SUMS;
@@ -58,6 +59,10 @@ impl Kernel<2> for Distances {
         let mut distance = summed(place) - centre;
         if V::IS_GENERAL {
             distance = distance * Block::splat(place.simd, self.weight);
+        }
+        if V::IS_GENERAL && place.has(ALPHA) {
+            let (alpha, zero) = (place.tensor(ALPHA), Block::<S, N>::splat(place.simd, 0.0));
+            distance = each!(place.simd, index => alpha.0[index].simd_eq(0.0).select(zero.0[index], distance.0[index]));
         }
         [Value(distance), Product(distance, distance)]
     }

@@ -1,6 +1,7 @@
 //! The CPU back end: the same validation and geometry as the GPU's, on SIMD and rayon.
 
 mod activation;
+mod alpha;
 mod array;
 mod block;
 mod buffer;
@@ -8,6 +9,7 @@ mod cache;
 mod divide;
 mod grids;
 mod kernels;
+mod moments;
 mod place;
 mod prepared;
 mod recent;

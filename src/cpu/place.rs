@@ -21,6 +21,7 @@ macro_rules! by_type {
             DType::F32 => $place.$method::<f32 $(, $more)?>($grid $(, $argument)*),
             DType::F16 => $place.$method::<f16 $(, $more)?>($grid $(, $argument)*),
             DType::BF16 => $place.$method::<bf16 $(, $more)?>($grid $(, $argument)*),
+            DType::U8 => unreachable!("bytes are staged"),
         }
     };
 }
@@ -116,7 +117,9 @@ impl<'a, S: Simd, V: Variant, const N: usize> Place<'a, S, V, N> {
 
     #[inline(always)]
     pub fn row_address(self, grid: Grid) -> *mut u8 {
-        grid.first.wrapping_add(self.layer * grid.layer + self.row * grid.row)
+        grid.first
+            .wrapping_add(self.layer * grid.layer)
+            .wrapping_add(self.row.wrapping_mul(grid.row))
     }
 
     #[inline(always)]
@@ -177,7 +180,7 @@ impl<'a, S: Simd, V: Variant, const N: usize> Place<'a, S, V, N> {
         all
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(target_arch = "wasm32"), inline(always))]
     fn load_columns<T: Element>(self, grid: Grid, field: usize) -> Block<S, N> {
         let (first, mut values) = (self.address::<T>(grid, field), Block::splat(self.simd, 0.0));
         assert!(grid.has_columns);
@@ -201,7 +204,7 @@ impl<'a, S: Simd, V: Variant, const N: usize> Place<'a, S, V, N> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(target_arch = "wasm32"), inline(always))]
     fn store_columns<T: Element>(self, grid: Grid, field: usize, values: Block<S, N>) {
         let first = self.address::<T>(grid, field);
         let streams = self.streamed != Streamed::Nothing

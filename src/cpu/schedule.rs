@@ -5,6 +5,7 @@ use super::shape::{BLOCK, Dims, PREFETCH_BYTES, STREAMED_BYTES, Shape};
 use super::tile::{COLUMNS, LAYERS, ROWS, Tile};
 use super::vector::LANES;
 use super::walk::{BAND, Direction};
+use crate::OperandDesc;
 use crate::geometry::{PerDim, Spanned};
 use crate::problem::Problem;
 
@@ -28,6 +29,8 @@ pub(super) struct Schedule {
     /// How many rows a tile joins into one, where they are short.
     fold: usize,
     spanned: Spanned,
+    /// The rows of every tile are an image's colours.
+    is_planar: bool,
     /// The dims along which the sets differ, in the order in which tiles meet them.
     pub set_dims: Dims,
     /// Of an array of records, in words.
@@ -56,8 +59,11 @@ impl Schedule {
         let mut shape = Shape::new(problem);
         let (geometry, sums) = (&problem.geometry, problem.sums_over_sets());
         let mut order: Dims = (0..geometry.rank).collect();
-        let is_transposed = shape.has_tiny_sets();
-        let (direction, first_column, fold) = if is_transposed {
+        let is_planar = geometry.rank > 0 && problem.tensors().any(OperandDesc::has_alpha);
+        let is_transposed = !is_planar && shape.has_tiny_sets();
+        let (direction, first_column, fold) = if is_planar {
+            (Direction::Along, shape.planar(&mut order), 1)
+        } else if is_transposed {
             (Direction::Down, shape.transposed(&mut order), 1)
         } else if shape.has_long_columns() {
             (Direction::Down, shape.kept.start, shape.down())
@@ -75,7 +81,7 @@ impl Schedule {
 
         let row_bytes = tile[first_column..].iter().product::<usize>() * fold * shape.element_size;
         let rows_ahead = |rows: usize| Some([(first_column.checked_sub(1)?, rows * fold), (0, 0)]);
-        let prefetches = streams && !is_transposed;
+        let prefetches = streams && !is_transposed && !is_planar;
         let fetches_along = (0..geometry.rank).rev().find(|&dim| cluster[dim] < geometry.dims[dim]);
         let fetches_along = fetches_along.filter(|_| prefetches && sums && is_cached);
         let ahead_of_results = match row_bytes {
@@ -97,6 +103,7 @@ impl Schedule {
             first_column,
             fold,
             spanned,
+            is_planar,
             tile,
             cluster,
             is_cached,
@@ -181,7 +188,7 @@ impl Schedule {
             // Contiguous columns cost far less, and a poor guess costs little in the cache.
             let is_contiguous = level == COLUMNS && self.is_cached;
             let size = whole.min(match level {
-                _ if !self.spanned[dim] => whole,
+                _ if !self.spanned[dim] || (self.is_planar && dim + 1 == cluster.rank) => whole,
                 COLUMNS if self.direction == Direction::Down => whole,
                 COLUMNS if Some(dim) == longest || is_contiguous => BLOCK,
                 _ if Some(dim) == longest && count < LANES => {

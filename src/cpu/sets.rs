@@ -1,5 +1,7 @@
 //! What is known of a cluster's sets, with an array for each field, so that a vector serves 16 sets.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, u32x16};
 
@@ -58,6 +60,8 @@ pub(super) struct Sets<'a> {
     dims: &'a [usize],
     /// Of each set's own elements.
     count: u32,
+    /// The pixels that tiles have found not to be transparent.
+    pub visible: AtomicUsize,
     strides: PerDim,
     /// In each field.
     vectors: usize,
@@ -131,6 +135,7 @@ impl<'a> Sets<'a> {
             region,
             dims,
             count,
+            visible: AtomicUsize::new(0),
             strides,
             vectors,
             buffer: Buffer::new(FIELDS * vectors),
@@ -160,6 +165,18 @@ impl<'a> Sets<'a> {
     pub fn transfer(&self, how: Transfer, first: Field, array: &Array) {
         let tile = Tile::flat(self.region, self.dims.iter().copied());
         transfer(self.level, how, array, &tile, [0, 0, 1], self.lines(first, array.fields.into()));
+    }
+
+    /// How many elements of each set were visible, since this was last asked.
+    pub fn take_visible(&self) -> usize {
+        self.visible.swap(0, Ordering::Relaxed) * self.problem.geometry.size.group
+    }
+
+    pub fn recount(&self, count: u32) {
+        for_lanes!(self, lanes => {
+            lanes.set(Field::Count, lanes.splat(f32::from_bits(count)));
+        });
+        self.share_by_count();
     }
 
     /// Takes the counts of records that were read.
@@ -244,11 +261,12 @@ impl<'a> Sets<'a> {
         });
     }
 
-    /// Derives what kernels read from the moments. Neither an empty set nor a variance out of range may
-    /// give a plausible result.
+    /// Derives what kernels read from the moments. Neither a variance out of range nor an empty set, unless
+    /// it is a transparent image, may give a plausible result.
     pub fn close_statistics(&self) {
         let problem = self.problem;
         let (eps, measure, frozen) = (problem.layer.eps, problem.measure(), problem.frozen());
+        let may_be_invisible = problem.has_transparency();
         let least_square = if problem.has_tiny_eps() { f32::from_bits(1) } else { eps * eps };
         for_lanes!(self, lanes => {
             let (m2, share, zero) = (lanes.get(Field::M2), lanes.get(Field::Share), lanes.splat(0.0));
@@ -267,7 +285,10 @@ impl<'a> Sets<'a> {
                 let is_known = variance.simd_lt(f32::INFINITY) & (variance.simd_ge(least) | is_exact);
                 is_known.select(variance.sqrt(), nan)
             };
-            let rstd = lanes.splat(1.0) / divisor;
+            let mut rstd = lanes.splat(1.0) / divisor;
+            if may_be_invisible {
+                rstd = share.is_finite().select(rstd, zero);
+            }
             lanes.set(Field::Rstd, rstd);
             if measure == Measure::Deviation {
                 let offset = lanes.get(Field::Offset);

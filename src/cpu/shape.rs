@@ -1,13 +1,14 @@
 //! Chooses, from the shape alone, how a tensor is cut into tiles and which way their sums run.
 //!
 //! In memory order, every problem is `[samples, across, kept, within]`, where a set spans the second
-//! and the last. There are three arrangements:
+//! and the last. There are four arrangements:
 //!
 //! | For | Columns | Rows | Sums run |
 //! | --- | --- | --- | --- |
 //! | rows and planes | `within` | the rest | along each row |
 //! | channels last, and batches of small planes | `kept × within` | `across` | down each column |
 //! | many tiny sets | all sets | a set's elements | down, in a transposed copy |
+//! | images with alpha | pixels | colours | along, in a planar copy |
 
 use std::ops::Range;
 
@@ -26,6 +27,8 @@ const TILE_BYTES: usize = 128 << 10;
 const DOWN_TILE_BYTES: usize = 256 << 10;
 /// The elements in a tile that is copied.
 const STAGED_TILE: usize = 16384;
+/// The copies of this many pixels, in and out, stay in the nearest cache.
+const STAGED_PIXELS: usize = 4096;
 const MOST_ROWS: usize = 512;
 /// The coefficients of this many columns stay in the nearest cache.
 const MOST_COLUMNS: usize = 1024;
@@ -64,7 +67,11 @@ impl<'a> Shape<'a> {
         }
         let kept = before(within.start, &|dim| !spanned[dim]);
         let across = before(kept.start, &|dim| spanned[dim]);
-        let element_size = problem.need(Operand::Input).element_size();
+        // Kernels read bytes from a copy.
+        let element_size = match problem.need(Operand::Input).element_size() {
+            1 => size_of::<f32>(),
+            size => size,
+        };
         Self {
             problem,
             samples: 0..across.start,
@@ -98,7 +105,10 @@ impl<'a> Shape<'a> {
                     .next()
                     .is_some_and(|run| run.stride == 1 && run.size >= BLOCK)
         };
-        let is_staged = !self.problem.tensors().all(|desc| has_long_runs(&desc.view));
+        let is_staged = !self
+            .problem
+            .tensors()
+            .all(|desc| desc.element_size() > 1 && has_long_runs(&desc.view));
         if is_staged { STAGED_TILE } else { bytes / self.element_size }
     }
 
@@ -234,6 +244,17 @@ impl<'a> Shape<'a> {
         let fold = long_row.div_ceil(width).min(most);
         let rounded = fold.next_multiple_of(whole_blocks);
         if rounded <= most && rounded * width <= MOST_COLUMNS { rounded } else { fold }
+    }
+
+    /// Puts an image's channels before its pixels, and returns the first dim of those.
+    pub fn planar(&mut self, order: &mut Dims) -> usize {
+        let geometry = &self.problem.geometry;
+        let channels = geometry.rank - 1;
+        let first = (0..channels).take_while(|&dim| geometry.parts[dim] == Part::Samples).count();
+        self.tile[channels] = geometry.dims[channels];
+        self.fill(first..channels, STAGED_PIXELS, BLOCK);
+        order[first..].rotate_right(1);
+        first + 1
     }
 
     /// Puts the dims of a set first, and returns the first dim of the columns.

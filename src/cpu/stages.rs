@@ -1,10 +1,7 @@
 //! Runs the three stages one cluster at a time, so that the later ones find their input in the cache.
-//!
-//! The moments come from one pass that sums the distances from a pivot, and their squares. That is
-//! accurate if the pivot is within a standard deviation of the mean. The sums themselves show when it
-//! was not, and then they are taken again around the mean. The first pivot is the mean of a sample, or 0
-//! where a sample would cost nearly as much as a second look.
 #![expect(unsafe_code, reason = "it promises that threads keep to their regions")]
+
+use std::sync::atomic::Ordering;
 
 use fearless_simd::Level;
 
@@ -21,18 +18,12 @@ use super::tile::{COLUMNS, Tile};
 use super::transfer::{Transfer, transfer};
 use super::vector::LANES;
 use super::walk::{Direction, walk, with_few_terms};
+use super::{alpha, moments};
 use crate::geometry::{MAX_DIMS, Part, PerDim};
 use crate::host_arrays::HostArrays;
 use crate::problem::Problem;
 use crate::view::View;
 use crate::{Access, DType, Layer, Lengths, Operand};
-
-/// A constant set at the end of `f32`'s range takes three.
-const MOST_RETRIES: usize = 4;
-/// No sum of 2³² distances overflows with this weight.
-const SHRINK: f32 = 1.0 / (1u64 << 33) as f32;
-/// No distance's square underflows to 0 with this one.
-const MAGNIFY: f32 = (1u128 << 100) as f32;
 
 const SUMMANDS: [Operand; 3] = [Operand::Input, Operand::Addend, Operand::BroadcastAddend];
 const OTHER_SOURCES: [Operand; 4] =
@@ -119,8 +110,11 @@ impl<'a> Job<'a> {
                 array.streams = self.schedule.streams && operand.is_tensor() && !given.are_fresh;
                 Some(array)
             };
-            if let (None, Some(array)) = (desc.dtype, &mut self.arrays[operand as usize]) {
-                *array = array.of_records(&self.schedule.record_strides);
+            if let Some(array) = &mut self.arrays[operand as usize] {
+                array.pixels = desc.pixels;
+                if desc.dtype.is_none() {
+                    *array = array.of_records(&self.schedule.record_strides);
+                }
             }
         }
         for desc in problem.tensors().take_while(|_| overwrites) {
@@ -130,7 +124,8 @@ impl<'a> Job<'a> {
             {
                 // Its lines are in the cache already.
                 result.streams = false;
-                self.arrays[desc.operand as usize] = desc.dtype.map(|dtype| result.cast(dtype));
+                self.arrays[desc.operand as usize] =
+                    desc.dtype.map(|dtype| result.cast(dtype, desc.pixels));
             }
         }
         for (operand, param) in layer.params().filter(|param| !problem.uses(param.0)) {
@@ -189,9 +184,14 @@ impl<'a> Job<'a> {
         let of_sets = Some(sets.array(Field::Sum, 2));
 
         if problem.computes_moments() {
-            self.moments(region, sets, |weight| {
-                run(Stage::Distances { weight }, &[of_sets, None, None, None])
+            let sums = [of_sets, None, None, None];
+            let sampled = self.schedule.starts_from_sample.then(|| {
+                let (sample, count) = self.schedule.sample(region);
+                let stage = Stage::Distances { weight: 1.0 };
+                self.tile(stage, &mut Grids::new(self.level, &sample), sets, &sums);
+                count
             });
+            moments::find(problem, sets, sampled, |weight| run(Stage::Distances { weight }, &sums));
             exchange(Transfer::Scatter, Field::Count, Operand::Statistics);
             self.update_running(sets, |array| array);
         } else if problem.frozen() {
@@ -265,45 +265,6 @@ impl<'a> Job<'a> {
         self.problem.reaches_input() && !self.problem.frozen()
     }
 
-    /// `sum` adds up the distances with a weight.
-    #[inline]
-    fn moments(&self, region: &Region, sets: &Sets, mut sum: impl FnMut(f32)) {
-        let problem = self.problem;
-        if self.schedule.starts_from_sample {
-            let (sample, count) = self.schedule.sample(region);
-            let sums = [Some(sets.array(Field::Sum, 2)), None, None, None];
-            self.tile(
-                Stage::Distances { weight: 1.0 },
-                &mut Grids::new(self.level, &sample),
-                sets,
-                &sums,
-            );
-            sets.centre_on_sample(count);
-            sets.clear_sums();
-        }
-        sum(1.0);
-        let mut sum_again = |weight| {
-            sets.clear_sums();
-            sum(weight);
-        };
-        let mut has_shrunk = false;
-        for _ in 0..if problem.centred() { MOST_RETRIES } else { 0 } {
-            let found = sets.recentre();
-            if found.has_overflowed && !std::mem::replace(&mut has_shrunk, true) {
-                sum_again(SHRINK);
-                sets.recentre_overflowed(SHRINK);
-            } else if !found.has_moved {
-                break;
-            }
-            sum_again(1.0);
-        }
-        sets.close_moments();
-        if problem.has_tiny_eps() {
-            sum_again(MAGNIFY);
-            sets.mark_lost_spread();
-        }
-    }
-
     fn tiles(&self, stage: Stage, sets: &Sets, sums: &Sums, threads: Threads) {
         let visit = |region: &Region, sums: &Sums, _| {
             let [valid, padding] = self.part_from_padding(region);
@@ -345,6 +306,21 @@ impl<'a> Job<'a> {
         }
     }
 
+    fn handle_alpha(&self, stage: Stage, grids: &mut Grids, sets: &Sets) {
+        let has_transparency = self.problem.has_transparency();
+        if stage == Stage::Results {
+            if self.problem.need(Operand::Output).has_alpha() {
+                alpha::pass_through(grids, has_transparency);
+            }
+        } else if has_transparency {
+            let (visible, [layers, _, width]) = (alpha::count_visible(grids), grids.shape());
+            sets.visible.fetch_add(visible, Ordering::Relaxed);
+            if visible < layers * width {
+                grids.bind_alpha();
+            }
+        }
+    }
+
     fn tile<'b>(&self, stage: Stage, grids: &mut Grids<'b>, sets: &'b Sets, sums: &Sums<'b>)
     where
         'a: 'b,
@@ -377,6 +353,9 @@ impl<'a> Job<'a> {
                     grids.bind(operand, array, Transfer::Scatter, |varies| varies);
                 }
             }
+        }
+        if self.problem.image_width.is_some() {
+            self.handle_alpha(stage, grids, sets);
         }
         // Where sums run down, even a single set is given for each column, as the plain variants expect.
         let (shape, held) = (grids.shape(), (stage != Stage::Results).then_some(direction));

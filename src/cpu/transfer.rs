@@ -1,15 +1,15 @@
 //! Moves a tile's values between an array, in any type and strides, and dense `f32`.
 #![expect(unsafe_code, reason = "the addresses are checked once for the whole tile")]
 
-use fearless_simd::Level;
 use fearless_simd::prelude::*;
+use fearless_simd::{Level, i32x16};
 use smallvec::SmallVec;
 
 use super::array::Array;
 use super::block::unrolled;
 use super::buffer::Line;
-use super::tile::Tile;
-use super::vector::{LANES, Mask, Vector, add_one, dispatch, load, load_one, store};
+use super::tile::{ROWS, Tile};
+use super::vector::{LANES, Mask, Vector, add_one, dispatch, load, load_one, nearest_byte, store};
 use crate::{DType, Element, bf16, f16};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -47,10 +47,11 @@ pub(super) fn transfer(
 ) {
     let mut axes = Axes::new();
     for own in &tile.axes {
+        let size = own.size + usize::from(own.level == ROWS && array.has_alpha());
         let (array, copy) = (array.strides[own.dim] * own.step, strides[own.level]);
-        strides[own.level] *= own.size;
+        strides[own.level] *= size;
         if copy != 0 {
-            push_joined(&mut axes, Axis { size: own.size, array, copy });
+            push_joined(&mut axes, Axis { size, array, copy });
         }
     }
     let reach =
@@ -67,7 +68,7 @@ pub(super) fn transfer(
         if how == Transfer::Add {
             add_pairwise(level, &mut axes, copy);
         }
-        move_all(level, how, array.dtype, first, copy, &mut axes);
+        move_all(level, how, (array.dtype, array.pixels.is_some()), first, copy, &mut axes);
     }
 }
 
@@ -98,7 +99,9 @@ unsafe fn add_pairwise(level: Level, axes: &mut Axes, copy: *mut f32) {
         }
         let upper = copy.wrapping_add(axes[long].size * axes[long].copy);
         // SAFETY: both halves lie within the axes as they were.
-        unsafe { move_all(level, Transfer::Add, DType::F32, copy.cast(), upper, &mut halves) };
+        unsafe {
+            move_all(level, Transfer::Add, (DType::F32, false), copy.cast(), upper, &mut halves)
+        };
     }
 }
 
@@ -107,7 +110,7 @@ unsafe fn add_pairwise(level: Level, axes: &mut Axes, copy: *mut f32) {
 unsafe fn move_all(
     level: Level,
     how: Transfer,
-    dtype: DType,
+    (dtype, is_unorm): (DType, bool),
     array: *mut u8,
     copy: *mut f32,
     axes: &mut [Axis],
@@ -116,10 +119,11 @@ unsafe fn move_all(
         [lanes @ Axis { copy: 1, .. }, others @ ..] => (*lanes, others),
         _ => (SINGLE, axes),
     };
+    let one = if is_unorm { 255.0 } else { 1.0 };
     macro_rules! run {
         ($how:expr, $type:ty) => {
             dispatch!(level, simd => {
-                let mover = Mover::<_, $type, { $how as u8 }> { simd, array: array.cast(), copy };
+                let mover = Mover::<_, $type, { $how as u8 }> { simd, array: array.cast(), copy, one };
                 // SAFETY: the caller's promise.
                 unsafe { mover.all(lanes, axes) }
             })
@@ -129,6 +133,8 @@ unsafe fn move_all(
         (Transfer::Gather, DType::F32) => run!(Transfer::Gather, f32),
         (Transfer::Gather, DType::F16) => run!(Transfer::Gather, f16),
         (Transfer::Gather, DType::BF16) => run!(Transfer::Gather, bf16),
+        (Transfer::Gather, DType::U8) => run!(Transfer::Gather, u8),
+        (Transfer::Scatter, DType::U8) => run!(Transfer::Scatter, u8),
         (Transfer::Scatter, DType::F32) => run!(Transfer::Scatter, f32),
         (Transfer::Scatter, DType::F16) => run!(Transfer::Scatter, f16),
         (Transfer::Scatter, DType::BF16) => run!(Transfer::Scatter, bf16),
@@ -174,11 +180,14 @@ struct Mover<S, T, const HOW: u8> {
     simd: S,
     array: *mut T,
     copy: *mut f32,
+    /// The byte that stands for 1.
+    one: f32,
 }
 
 #[expect(unsafe_op_in_unsafe_fn, reason = "all rest on the one condition")]
 impl<S: Simd, T: Element, const HOW: u8> Mover<S, T, HOW> {
     const GATHERS: bool = HOW == Transfer::Gather as u8;
+    const HAS_BYTES: bool = size_of::<T>() == 1;
     const ADDS: bool = HOW == Transfer::Add as u8;
 
     #[inline(always)]
@@ -194,7 +203,8 @@ impl<S: Simd, T: Element, const HOW: u8> Mover<S, T, HOW> {
 
     #[inline(always)]
     unsafe fn read_copy(self, len: usize) -> Vector<S> {
-        load(self.simd, self.copy, Mask::first(len))
+        let value = load(self.simd, self.copy, Mask::first(len));
+        if Self::HAS_BYTES { value * self.one } else { value }
     }
 
     #[inline(always)]
@@ -205,6 +215,7 @@ impl<S: Simd, T: Element, const HOW: u8> Mover<S, T, HOW> {
 
     #[inline(always)]
     unsafe fn write_copy(self, len: usize, value: Vector<S>) {
+        let value = if Self::HAS_BYTES { value * self.one.recip() } else { value };
         store(value, self.copy, Mask::first(len));
     }
 
@@ -284,11 +295,37 @@ impl<S: Simd, T: Element, const HOW: u8> Mover<S, T, HOW> {
                 let own = self.at(first).at([start, 0]);
                 // The shuffles for rows that do not exist are left out.
                 match len {
+                    4 if Self::HAS_BYTES && lanes.array == 4 => own.words(lanes.size, &rows),
                     ..=4 => own.squares::<4>(lanes, unmasked, &rows, len),
                     5..=8 => own.squares::<8>(lanes, unmasked, &rows, len),
                     _ => own.squares::<16>(lanes, unmasked, &rows, len),
                 }
             }
+        }
+    }
+
+    /// Moves `len` words, whose bytes each have a row in the copy. Shifts cost far less than shuffles.
+    #[inline(always)]
+    unsafe fn words(self, len: usize, rows: &[usize; LANES]) {
+        let whole = len / LANES * LANES;
+        for first in (0..whole).step_by(LANES) {
+            self.at([4 * first, first]).vector_of_words(LANES, rows);
+        }
+        if whole < len {
+            self.at([4 * whole, whole]).vector_of_words(len - whole, rows);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn vector_of_words(self, len: usize, rows: &[usize; LANES]) {
+        let (array, mask) = (self.array.cast::<f32>(), Mask::first(len));
+        if Self::GATHERS {
+            let words: i32x16<S> = load(self.simd, array, mask).bitcast();
+            unrolled!(byte in 4, of 4 => self.at([0, rows[byte]]).write_copy(len, ((words >> (8 * byte as u32)) & 0xff).to_float()));
+        } else {
+            let mut words = i32x16::splat(self.simd, 0);
+            unrolled!(byte in 4, of 4 => words |= nearest_byte(self.at([0, rows[byte]]).read_copy(len)) << (8 * byte as u32));
+            store(words.bitcast(), array, mask);
         }
     }
 
@@ -322,7 +359,7 @@ impl<S: Simd, T: Element, const HOW: u8> Mover<S, T, HOW> {
     }
 
     /// Moves `len` elements of the array for each of `count` lanes that lie `stride` apart.
-    #[inline(always)]
+    #[cfg_attr(not(target_arch = "wasm32"), inline(always))]
     unsafe fn square<const MOST: usize>(
         self,
         [count, stride]: [usize; 2],
@@ -343,7 +380,7 @@ impl<S: Simd, T: Element, const HOW: u8> Mover<S, T, HOW> {
 }
 
 /// A perfect shuffle of a square's elements. Four of them transpose it.
-#[inline(always)]
+#[cfg_attr(not(target_arch = "wasm32"), inline(always))]
 fn interleave<S: Simd>(square: [Vector<S>; LANES]) -> [Vector<S>; LANES] {
     let mut mixed = square;
     for row in 0..LANES / 2 {
@@ -352,7 +389,7 @@ fn interleave<S: Simd>(square: [Vector<S>; LANES]) -> [Vector<S>; LANES] {
     mixed
 }
 
-#[inline(always)]
+#[cfg_attr(not(target_arch = "wasm32"), inline(always))]
 fn deinterleave<S: Simd>(square: [Vector<S>; LANES]) -> [Vector<S>; LANES] {
     let mut parted = square;
     for row in 0..LANES / 2 {

@@ -1,11 +1,12 @@
 //! Moves up to 16 elements at a time between memory of any storage type and `f32` vectors.
 //!
 //! Everything that touches a vector is `#[inline(always)]`, so that it is compiled into the caller
-//! that has the instruction set enabled.
+//! that has the instruction set enabled. WebAssembly has one set for the whole module. There the large
+//! functions are left alone, because its compiler takes many minutes over a kernel that is all one function.
 #![expect(unsafe_code, reason = "it loads and stores through pointers")]
 
 use fearless_simd::prelude::*;
-use fearless_simd::{f32x16, mask32x16, u16x16, u16x32};
+use fearless_simd::{f32x16, i32x16, mask32x16, u8x16, u16x16, u16x32, u32x16};
 use half::slice::HalfFloatSliceExt;
 
 use super::block::unrolled;
@@ -96,12 +97,16 @@ const fn register_bits<S: Simd>() -> usize {
 ///
 /// # Safety
 /// Those elements must be valid for reads. They need not be aligned.
-#[inline(always)]
+#[cfg_attr(not(target_arch = "wasm32"), inline(always))]
 pub(super) unsafe fn load<S: Simd, T: Element>(simd: S, from: *const T, mask: Mask) -> Vector<S> {
     // SAFETY: the caller's promise.
     unsafe {
         if const { size_of::<T>() == 4 } {
             Vector::load_array(simd, read_lanes(simd, from.cast(), mask))
+        } else if const { size_of::<T>() == 1 } {
+            let (low, high) = u8x16::load_array(simd, read_lanes(simd, from.cast(), mask)).widen();
+            let (low, high) = low.combine(high).widen();
+            low.combine(high).bitcast::<i32x16<S>>().to_float()
         } else {
             let halves = u16x16::load_array(simd, read_lanes(simd, from.cast(), mask));
             widen::<S, T>(halves.combine(halves))[0]
@@ -113,7 +118,7 @@ pub(super) unsafe fn load<S: Simd, T: Element>(simd: S, from: *const T, mask: Ma
 ///
 /// # Safety
 /// As for [`load`].
-#[inline(always)]
+#[cfg_attr(not(target_arch = "wasm32"), inline(always))]
 pub(super) unsafe fn load_pair<S: Simd, T: Element>(
     simd: S,
     from: *const T,
@@ -155,12 +160,16 @@ pub(super) unsafe fn add_one(to: *mut f32, term: f32) {
 ///
 /// # Safety
 /// Those elements must be valid for writes. They need not be aligned.
-#[inline(always)]
+#[cfg_attr(not(target_arch = "wasm32"), inline(always))]
 pub(super) unsafe fn store<S: Simd, T: Element>(value: Vector<S>, to: *mut T, mask: Mask) {
     // SAFETY: the caller's promise.
     unsafe {
         if const { size_of::<T>() == 4 } {
             write_lanes(value.simd, *value.as_array(), to.cast(), mask);
+        } else if const { size_of::<T>() == 1 } {
+            let (low, high) = nearest_byte(value).bitcast::<u32x16<S>>().split();
+            let (low, high) = low.narrow(high).split();
+            write_lanes(value.simd, *low.narrow(high).as_array(), to.cast(), mask);
         } else {
             write_lanes(
                 value.simd,
@@ -176,7 +185,7 @@ pub(super) unsafe fn store<S: Simd, T: Element>(value: Vector<S>, to: *mut T, ma
 ///
 /// # Safety
 /// As for [`store`], or else for [`stream`].
-#[inline(always)]
+#[cfg_attr(not(target_arch = "wasm32"), inline(always))]
 pub(super) unsafe fn store_pair<S: Simd, T: Element>(
     pair: Pair<S>,
     to: *mut T,
@@ -220,7 +229,7 @@ unsafe fn read_lanes<S: Simd, T: bytemuck::Pod, const LEN: usize>(
             return from.cast::<[T; LEN]>().read_unaligned();
         }
         #[cfg(target_arch = "x86_64")]
-        if const { register_bits::<S>() == 256 } {
+        if const { register_bits::<S>() == 256 && size_of::<T>() > 1 } {
             return x86::read_first(from, len);
         }
         let mut lanes = [T::zeroed(); LEN];
@@ -258,7 +267,7 @@ unsafe fn write_lanes<S: Simd, T: bytemuck::Pod, const LEN: usize>(
 #[inline(always)]
 unsafe fn copy_short<T>(from: *const T, to: *mut T, len: usize) {
     let bytes = len * size_of::<T>();
-    unrolled!(step in 5, of 16 => {
+    unrolled!(step in 6, of 16 => {
         let size = 32 >> step;
         if size >= size_of::<T>() && bytes & size != 0 {
             let done = bytes & !(2 * size - 1);
@@ -313,6 +322,14 @@ fn narrow<S: Simd, T: Element>([first, second]: Pair<S>) -> u16x32<S> {
     let mut halves = [0; 2 * LANES];
     narrow_f16([*first.as_array(), *second.as_array()].as_flattened(), &mut halves);
     u16x32::load_array(first.simd, halves)
+}
+
+/// It saturates, and NaN becomes 0.
+#[inline(always)]
+pub(super) fn nearest_byte<S: Simd>(value: Vector<S>) -> i32x16<S> {
+    let positive = value.simd_gt(0.0).select(value, Vector::splat(value.simd, 0.0));
+    // Beside 2²³, the last bit is worth 1.
+    (positive.min(255.0) + 8_388_608.0).bitcast::<i32x16<S>>() & 0xff
 }
 
 #[inline(never)]

@@ -111,6 +111,7 @@ pub(super) fn walk<K: Kernel<SUMS>, const SUMS: usize>(
                 DType::F32 => plain!(plain, f32),
                 DType::F16 => plain!(plain, f16),
                 DType::BF16 => plain!(plain, bf16),
+                DType::U8 => unreachable!("bytes are staged"),
             }
         }
         _ => walk_as::<K, General, SUMS>,
@@ -204,7 +205,7 @@ impl<S: Simd, K: Kernel<SUMS>, const N: usize, const SUMS: usize> Run<S, K, N, S
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(target_arch = "wasm32"), inline(always))]
     fn step<V: Variant>(&mut self, place: Place<S, V, N>) {
         if self.prefetches {
             place.prefetch(Operand::Input);

@@ -67,6 +67,7 @@ pub(super) unsafe fn read_masked<T: Copy, const LEN: usize>(from: *const T, mask
     unsafe {
         match (size_of::<T>(), LEN) {
             (4, 16) => transmute_copy(&_mm512_maskz_loadu_ps(mask as u16, from.cast())),
+            (1, 16) => transmute_copy(&_mm_maskz_loadu_epi8(mask as u16, from.cast())),
             (2, 16) => transmute_copy(&_mm256_maskz_loadu_epi16(mask as u16, from.cast())),
             (2, 32) => transmute_copy(&_mm512_maskz_loadu_epi16(mask, from.cast())),
             _ => unreachable!(),
@@ -86,6 +87,7 @@ pub(super) unsafe fn write_masked<T: Copy, const LEN: usize>(
     unsafe {
         match (size_of::<T>(), LEN) {
             (4, 16) => _mm512_mask_storeu_ps(to.cast(), mask as u16, transmute_copy(&lanes)),
+            (1, 16) => _mm_mask_storeu_epi8(to.cast(), mask as u16, transmute_copy(&lanes)),
             (2, 16) => _mm256_mask_storeu_epi16(to.cast(), mask as u16, transmute_copy(&lanes)),
             (2, 32) => _mm512_mask_storeu_epi16(to.cast(), mask, transmute_copy(&lanes)),
             _ => unreachable!(),

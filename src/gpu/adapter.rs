@@ -144,10 +144,13 @@ impl GpuNorm {
     }
 
     /// The optional features of an adapter that are worth requesting: subgroups make kernels faster, and
-    /// timestamps make [`tune`](Self::tune) more exact. None is required.
+    /// timestamps make [`tune`](Self::tune) more exact. The rest let more formats be storage textures.
+    /// None is required.
     pub fn useful_features(adapter: &wgpu::Adapter) -> wgpu::Features {
         let subgroups = crate::plan::subgroup_feature(adapter.get_info().backend);
-        adapter.features() & (subgroups | wgpu::Features::TIMESTAMP_QUERY)
+        let formats = wgpu::Features::BGRA8UNORM_STORAGE
+            | wgpu::Features::TEXTURE_ADAPTER_SPECIFIC_FORMAT_FEATURES;
+        adapter.features() & (subgroups | wgpu::Features::TIMESTAMP_QUERY | formats)
     }
 
     /// Raises those of your `limits` that make kernels faster, as far as the adapter allows. Larger

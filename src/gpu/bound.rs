@@ -69,16 +69,16 @@ impl Compiled {
         })
     }
 
-    /// `locate` says where a binding starts.
+    /// `locate` gives each binding's entry.
     pub fn bind<'a>(
         &self,
         device: &wgpu::Device,
         uniform: At<'a>,
-        locate: impl Fn(&Binding) -> At<'a>,
+        locate: impl Fn(&Binding) -> wgpu::BindGroupEntry<'a>,
     ) -> BoundDispatch {
         let mut entries = SmallVec::<_, 8>::new();
         entries.push(entry(0, uniform, self.uniform_size));
-        entries.extend(self.bindings.iter().map(|own| entry(own.index, locate(own), own.size)));
+        entries.extend(self.bindings.iter().map(locate));
         // A label would cost a tenth of the binding, and tools show the pipeline's.
         let descriptor = wgpu::BindGroupDescriptor {
             label: None,

@@ -6,8 +6,9 @@ use smallvec::SmallVec;
 
 use crate::Access;
 use crate::operand::OperandMap;
+use crate::pixels::Pixels;
 use crate::plan::{Plan, VECTOR_BYTES, is_bound_as_chunk};
-use crate::{Aliasing, Error, Operand, Result};
+use crate::{Aliasing, Error, GpuNorm, Operand, OperandDesc, Result, TextureRange};
 
 /// A buffer or part of one. `&wgpu::Buffer` and `wgpu::BufferSlice` convert to it.
 ///
@@ -54,7 +55,35 @@ impl BufferRange {
     }
 }
 
-/// The arrays of one pass, in GPU buffers. Give exactly those that the layer and the
+/// A buffer or a texture, or a part of one. Whatever converts to a [`BufferRange`] or a [`TextureRange`]
+/// converts to it.
+#[derive(Clone, Debug)]
+pub enum Resource {
+    /// For any operand that is not described as a texture.
+    Buffer(BufferRange),
+    /// For the input or the output, if the [`TensorDesc`](crate::TensorDesc) says so.
+    Texture(TextureRange),
+}
+
+impl<B: Into<BufferRange>> From<B> for Resource {
+    fn from(buffer: B) -> Self {
+        Self::Buffer(buffer.into())
+    }
+}
+
+macro_rules! from_textures {
+    ($($type:ty),*) => {$(
+        impl From<$type> for Resource {
+            fn from(texture: $type) -> Self {
+                Self::Texture(texture.into())
+            }
+        }
+    )*};
+}
+
+from_textures!(TextureRange, &wgpu::Texture, &wgpu::TextureView);
+
+/// The arrays of one pass, in GPU buffers and textures. Give exactly those that the layer and the
 /// [`Pass`](crate::Pass) need.
 ///
 /// Any of them may be disjoint parts of one buffer. To work in place, give the output the same
@@ -81,30 +110,35 @@ impl BufferRange {
 #[must_use]
 pub struct Buffers {
     ranges: OperandMap<BufferRange>,
+    textures: Vec<(Operand, TextureRange)>,
     scratch: Option<BufferRange>,
 }
 
 /// For code that goes by [`Plan::operands`].
-impl<B: Into<BufferRange>> FromIterator<(Operand, B)> for Buffers {
+impl<B: Into<Resource>> FromIterator<(Operand, B)> for Buffers {
     fn from_iter<I: IntoIterator<Item = (Operand, B)>>(all: I) -> Self {
-        let none = Self { ranges: OperandMap::default(), scratch: None };
-        all.into_iter().fold(none, |buffers, (operand, buffer)| buffers.with(operand, buffer))
+        all.into_iter()
+            .fold(Self::none(), |buffers, (operand, buffer)| buffers.with(operand, buffer))
     }
 }
 
 macro_rules! setters {
     ($($(#[$doc:meta])* $name:ident: $operand:ident,)*) => {$(
         $(#[$doc])*
-        pub fn $name(self, buffer: impl Into<BufferRange>) -> Self {
+        pub fn $name(self, buffer: impl Into<Resource>) -> Self {
             self.with(Operand::$operand, buffer)
         }
     )*};
 }
 
 impl Buffers {
+    fn none() -> Self {
+        Self { ranges: OperandMap::default(), textures: Vec::new(), scratch: None }
+    }
+
     /// Starts with the input.
-    pub fn new(input: impl Into<BufferRange>) -> Self {
-        Self { ranges: OperandMap::default(), scratch: None }.with(Operand::Input, input)
+    pub fn new(input: impl Into<Resource>) -> Self {
+        Self::none().with(Operand::Input, input)
     }
 
     /// Starts with a buffer that is both the input and the output.
@@ -115,12 +149,20 @@ impl Buffers {
 
     /// Gives any operand.
     #[inline]
-    pub fn with(mut self, operand: Operand, buffer: impl Into<BufferRange>) -> Self {
-        match operand {
-            Operand::Scratch => self.scratch = Some(buffer.into()),
-            _ => self.ranges.insert(operand, buffer.into()),
+    pub fn with(mut self, operand: Operand, buffer: impl Into<Resource>) -> Self {
+        self.textures.retain(|texture| texture.0 != operand);
+        match (operand, buffer.into()) {
+            (_, Resource::Texture(texture)) => self.textures.push((operand, texture)),
+            (Operand::Scratch, Resource::Buffer(range)) => self.scratch = Some(range),
+            (_, Resource::Buffer(range)) => self.ranges.insert(operand, range),
         }
         self
+    }
+
+    /// The statistics that a layer with [`style`](crate::Layer::style) takes its means and spreads from.
+    pub fn style(self, statistics: impl Into<BufferRange>) -> Self {
+        let statistics = statistics.into();
+        self.scale(statistics.clone()).bias(statistics)
     }
 
     setters! {
@@ -182,11 +224,63 @@ impl Buffers {
         if operand == Operand::Scratch { self.scratch.as_ref() } else { self.ranges.get(operand) }
     }
 
+    pub(super) fn views(
+        &self,
+        gpu: &GpuNorm,
+        aliasing: &Aliasing,
+    ) -> Result<Vec<(Operand, wgpu::TextureView)>> {
+        let view = |(operand, texture): &(_, TextureRange)| {
+            gpu.guarded(|| Ok((*operand, texture.view(aliasing.layer_of(*operand).is_some()))))
+        };
+        self.textures.iter().map(view).collect()
+    }
+
+    /// Also fails if an operand that must be a texture is not one.
+    fn check_textures(&self, gpu: &GpuNorm, plan: &Plan) -> Result<Aliasing> {
+        let is_gl = gpu.device().adapter_info().backend == wgpu::Backend::Gl;
+        let (problem, mut aliasing) = (&plan.problem, Aliasing::default());
+        let is_misplaced = |desc: &&OperandDesc| {
+            desc.texture_format().is_some() && self.ranges.contains(desc.operand)
+        };
+        if let Some(desc) = plan.operands().find(is_misplaced) {
+            let reason = "is described as a texture, but was given a buffer; `TensorDesc::pixels` describes an image in one";
+            return Err(Error::Unsupported { operand: desc.operand, reason });
+        }
+        for &(operand, ref texture) in &self.textures {
+            let pixels = problem.needs.get(operand).ok_or(Error::Unused(operand))?.pixels;
+            let (Some(pixels @ Pixels { is_texture: true, .. }), Some(width)) =
+                (pixels, problem.image_width)
+            else {
+                let reason =
+                    "was given a texture, but is not described as one; see `TensorDesc::texture`";
+                return Err(Error::Unsupported { operand, reason });
+            };
+            texture.check(operand, pixels, [width, problem.geometry.size.outer / width], is_gl)?;
+            if let Some(layer) =
+                texture.layer_on_gl().filter(|_| is_gl && operand == Operand::Input)
+            {
+                aliasing = aliasing.input_layer(layer);
+            }
+        }
+        match &self.textures[..] {
+            [(_, first), (_, second)] if first.clashes_with(second, is_gl) => {
+                Err(Error::Overlap(Operand::Input, Operand::Output))
+            }
+            _ => Ok(aliasing),
+        }
+    }
+
     /// Fails unless the plan can run on these buffers, and says how they lie.
-    pub(super) fn check(&self, plan: &Plan) -> Result<Aliasing> {
-        plan.problem.check_given(self.ranges.keys)?;
+    pub(super) fn check(&self, gpu: &GpuNorm, plan: &Plan) -> Result<Aliasing> {
+        let (mut aliasing, mut keys) = (Aliasing::default(), self.ranges.keys);
+        if plan.problem.image_width.is_some() || !self.textures.is_empty() {
+            aliasing = self.check_textures(gpu, plan)?;
+            self.textures.iter().for_each(|texture| keys.insert(texture.0));
+        }
+        plan.problem.check_given(keys)?;
         let alignment = plan.target.alignment() as u64;
-        let given = plan.operands().zip(self.ranges.values()).map(|(desc, range)| {
+        let given = self.ranges.iter().map(|(operand, range)| {
+            let desc = plan.problem.need(operand);
             let first = if is_bound_as_chunk(&plan.problem, desc, &plan.target) {
                 0
             } else {
@@ -203,7 +297,6 @@ impl Buffers {
         });
         let claims: SmallVec<_, 8> = given.chain(lent).collect();
 
-        let mut aliasing = Aliasing::default();
         for Claim { operand, range, bytes, .. } in &claims {
             range.check(*operand, wgpu::BufferUsages::STORAGE, alignment, bytes.end)?;
             if range.buffer.size() - range.offset < bytes.end.next_multiple_of(VECTOR_BYTES as u64)

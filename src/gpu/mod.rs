@@ -13,17 +13,20 @@ mod pool;
 mod prepared;
 mod reserve;
 mod rig;
+mod statistics;
 mod stream;
+mod textures;
 mod tuner;
 
 use std::sync::Arc;
 
 pub use bound::Bound;
-pub use buffers::{BufferRange, Buffers};
+pub use buffers::{BufferRange, Buffers, Resource};
 #[cfg(feature = "reference")]
 pub(crate) use faults::Wait;
 pub use prepared::Prepared;
 pub use rig::Rig;
+pub use textures::TextureRange;
 pub use tuner::{Candidate, Tuned};
 
 use crate::{Choice, Layer, Pass, Plan, Result, Strategy, Target, TensorDesc};

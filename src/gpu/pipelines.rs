@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use foldhash::HashMap;
 
+use crate::plan::buffer_type;
 use crate::{Dispatch, GpuNorm, Result, Shader};
 
 /// Sizes are uniforms, so an app meets dozens of shaders, or hundreds if every shape differs.
@@ -67,10 +68,9 @@ impl GpuNorm {
     }
 
     pub(crate) fn compile(&self, dispatch: &Dispatch, source: &str) -> Result<Arc<Pipeline>> {
-        let storage = dispatch.bindings.iter().map(|binding| {
-            (binding.index, wgpu::BufferBindingType::Storage { read_only: !binding.writable })
-        });
-        let bindings = [(0, wgpu::BufferBindingType::Uniform)].into_iter().chain(storage);
+        let others = dispatch.bindings.iter().map(|binding| (binding.index, binding.ty));
+        let bindings =
+            [(0, buffer_type(wgpu::BufferBindingType::Uniform))].into_iter().chain(others);
         let pipeline = self.new_pipeline(dispatch.shader.entry_point(), source, bindings)?;
         self.shared.pipelines.insert(dispatch.shader.clone(), pipeline.clone());
         Ok(pipeline)
@@ -80,14 +80,14 @@ impl GpuNorm {
         &self,
         entry_point: &str,
         source: &str,
-        bindings: impl IntoIterator<Item = (u32, wgpu::BufferBindingType)>,
+        bindings: impl IntoIterator<Item = (u32, wgpu::BindingType)>,
     ) -> Result<Arc<Pipeline>> {
         let (device, label) = (self.device(), format!("gpunorm {entry_point}"));
         let label = Some(label.as_str());
         let entry = |(binding, ty)| wgpu::BindGroupLayoutEntry {
             binding,
             visibility: wgpu::ShaderStages::COMPUTE,
-            ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
+            ty,
             count: None,
         };
         let entries = &bindings.into_iter().map(entry).collect::<Vec<_>>();

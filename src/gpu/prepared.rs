@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, PoisonError, RwLock};
 
-use super::bound::{Bound, Compiled};
+use super::bound::{Bound, Compiled, entry};
 use super::reserve::Uniforms;
 use crate::plan::overwrites_input;
 use crate::{Aliasing, Binding, Buffers, GpuNorm, Operand, Pass, Plan, Result, TensorDesc};
@@ -93,7 +93,7 @@ impl GpuNorm {
     /// # Errors
     /// As for those two.
     pub fn bind(&self, plan: &Plan, buffers: &Buffers) -> Result<Bound> {
-        let aliasing = buffers.check(plan)?;
+        let aliasing = buffers.check(self, plan)?;
         let (uploaded, lent) = (self.upload(plan.clone())?, buffers.range(Operand::Scratch));
         let prepared = if lent.is_some() { uploaded } else { uploaded.with_scratch()? };
         prepared.bind_checked(buffers, &aliasing)
@@ -152,21 +152,32 @@ impl Prepared {
     ///
     /// # Errors
     /// A missing or unused operand, a missing usage flag, a short buffer, a misaligned offset, an
-    /// overlap, a buffer of another device, or an error of the device. wgpu does not tell this call of
+    /// overlap, a texture of another format or size, a buffer of another device, or an error of the device. wgpu does not tell this call of
     /// a lost device.
     pub fn bind(&self, buffers: &Buffers) -> Result<Bound> {
-        self.bind_checked(buffers, &buffers.check(&self.plan)?)
+        self.bind_checked(buffers, &buffers.check(&self.gpu, &self.plan)?)
     }
 
     fn bind_checked(&self, buffers: &Buffers, aliasing: &Aliasing) -> Result<Bound> {
         let program = self.program(aliasing)?;
-        let locate = |&Binding { operand, offset, .. }: &Binding| {
+        let views = buffers.views(&self.gpu, aliasing)?;
+        let locate = |&Binding { index, operand, offset, size, .. }: &Binding| {
+            if let Some((_, view)) = views.iter().find(|view| view.0 == operand) {
+                return wgpu::BindGroupEntry {
+                    binding: index,
+                    resource: wgpu::BindingResource::TextureView(view),
+                };
+            }
             let (buffer, start) = match (buffers.range(operand), operand) {
                 (Some(range), _) => (Some(&range.buffer), range.offset),
                 (None, Operand::Scratch) => (self.scratch.as_ref(), 0),
                 (None, _) => (self.constants.as_ref(), 0),
             };
-            (buffer.expect("every array of the plan was checked or made"), start + offset)
+            entry(
+                index,
+                (buffer.expect("every array of the plan was checked or made"), start + offset),
+                size,
+            )
         };
         let stands_in = self.plan.in_place.is_some() && overwrites_input(aliasing);
         let first = if stands_in { self.plan.steps.len() } else { 0 };

@@ -8,6 +8,7 @@ use wgpu::BufferUsages as Usages;
 use super::bound::{Bound, BoundDispatch, entry};
 use super::faults::Wait;
 use crate::operand::OperandMap;
+use crate::plan::buffer_type;
 use crate::{
     Access, Aliasing, Buffers, Error, GpuNorm, GradientSums, Moments, Operand, OperandDesc, Plan,
     Result, Turns,
@@ -65,6 +66,11 @@ impl Rig {
     /// # Errors
     /// [`Error::TooLarge`] if a tensor is past the largest buffer, or an error of the device.
     pub fn new(gpu: &GpuNorm, plan: &Plan, rotation: u64) -> Result<Self> {
+        if let Some(desc) = plan.operands().find(|desc| desc.texture_format().is_some()) {
+            let reason =
+                "is a texture, but plans are timed on buffers; describe it as `TensorDesc::pixels`";
+            return Err(Error::Unsupported { operand: desc.operand, reason });
+        }
         let size_of = |desc: &OperandDesc| (desc.bytes().max(1) as u64).next_multiple_of(ALIGNMENT);
         let tensors = || plan.operands().filter(|desc| desc.operand.is_tensor()).map(size_of);
         let fitting = gpu.device().limits().max_buffer_size / tensors().max().unwrap_or(1);
@@ -112,7 +118,9 @@ impl Rig {
     pub fn copy(&self) -> Result<Vec<Bound>> {
         let (gpu, (input, stride)) =
             (&self.gpu, self.buffers.values().next().ok_or(Error::Missing(Operand::Input))?);
-        let storage = |index| (index, wgpu::BufferBindingType::Storage { read_only: index == 0 });
+        let storage = |index| {
+            (index, buffer_type(wgpu::BufferBindingType::Storage { read_only: index == 0 }))
+        };
         let source = include_str!("../../shaders/yardstick.wgsl");
         let pipeline = gpu.new_pipeline("yardstick", source, [0, 1].map(storage))?;
         let window =
@@ -223,7 +231,7 @@ fn pattern(plan: &Plan, desc: &OperandDesc, size: usize) -> Vec<u8> {
             dtype.narrow(&(0..len).map(|_| 0.5 + random.f32()).collect::<Vec<_>>())
         }
         (None, Operand::Lengths) => vec![0xff; size],
-        (None, Operand::Statistics) => {
+        (None, Operand::Statistics | Operand::Scale | Operand::Bias) => {
             let record = |set| Moments {
                 count: count(set),
                 pivot: 1.0,

@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use super::bound::{Bound, Compiled};
+use super::bound::{Bound, Compiled, entry};
 use super::faults::{Mapping, Wait};
 use super::pool::{BUDGET, Purpose, Request};
 use super::reserve::Uniforms;
@@ -209,7 +209,7 @@ impl Transfer {
         let first = self.staged.start + elements.start * size - bytes.start;
         let gathered = operand
             .is_tensor()
-            .then(|| need.view.contiguous_parts(&host.geometry, elements.clone()));
+            .then(|| need.view.contiguous_parts(&need.stored(&host.geometry), elements.clone()));
         let as_it_lies = gathered.is_none().then(|| (0, elements.clone()));
         gathered.into_iter().flatten().chain(as_it_lies).map(move |(distance, part)| {
             let start = first + distance * size;
@@ -307,7 +307,11 @@ impl GpuNorm {
         let locate = |binding: &Binding| {
             let held = windows.iter().find(|(window, _)| window.operand == binding.operand);
             let other = if binding.operand == Operand::Scratch { SCRATCH } else { CONSTANTS };
-            (&buffers[held.map_or(other, |&(_, buffer)| buffer)], 0)
+            entry(
+                binding.index,
+                (&buffers[held.map_or(other, |&(_, buffer)| buffer)], 0),
+                binding.size,
+            )
         };
         let bind = |index: usize| {
             let dispatch = plan.dispatch(&plan.steps[index], &Aliasing::default());

@@ -8,6 +8,8 @@ use super::kernel::Spread;
 use crate::view::{Axis, joined};
 
 /// Indices into a `Site` in the shaders.
+pub(super) const VECTOR: u8 = 0;
+pub(super) const SAMPLE: u8 = 1;
 pub(super) const ROW: u8 = 2;
 pub(super) const COLUMN: u8 = 3;
 
@@ -95,7 +97,7 @@ impl Addressing {
     /// How the elements lie across a vector of `lanes`, which starts at any column if `ragged`.
     pub fn spread(&self, lanes: usize, ragged: bool) -> Spread {
         let crosses = |term: &&Term| {
-            let is_aligned = (term.divisor | term.start).is_multiple_of(lanes);
+            let is_aligned = term.divisor.is_multiple_of(lanes) && term.start.is_multiple_of(lanes);
             term.coordinate == COLUMN && (ragged || !is_aligned)
         };
         let mut crossing = self.terms.iter().filter(crosses);
@@ -103,6 +105,7 @@ impl Addressing {
         let others = self.terms.iter().filter(|&term| term != inner);
         let offsets = others.fold(self.base, |all, term| all | term.stride);
         let is_contiguous = !ragged
+            && lanes.is_power_of_two()
             && crossing.next().is_none()
             && (inner.divisor, inner.stride) == (1, 1)
             && (inner.first | inner.size).is_multiple_of(lanes)

@@ -22,12 +22,13 @@ pub struct Aliasing {
     arrays: [Operand; Operand::COUNT],
     /// Those whose buffers end inside their last 16 bytes.
     unpadded: OperandSet,
+    input_layer: Option<u32>,
 }
 
 impl Default for Aliasing {
     fn default() -> Self {
         let each = const { *Operand::ALL.first_chunk().expect("that is their number") };
-        Self { buffers: each, arrays: each, unpadded: OperandSet::default() }
+        Self { buffers: each, arrays: each, unpadded: OperandSet::default(), input_layer: None }
     }
 }
 
@@ -63,6 +64,20 @@ impl Aliasing {
     pub fn unpadded(mut self, operand: Operand) -> Self {
         self.unpadded.insert(operand);
         self
+    }
+
+    /// Any operands may lie in one buffer, as they do if an allocator shares buffers out.
+    pub fn one_buffer() -> Self {
+        Self { buffers: [Operand::Input; _], ..Self::default() }
+    }
+
+    /// The input is this layer of a texture that is bound as a whole array, as OpenGL needs.
+    pub fn input_layer(self, layer: u32) -> Self {
+        Self { input_layer: Some(layer), ..self }
+    }
+
+    pub(crate) fn layer_of(&self, operand: Operand) -> Option<u32> {
+        self.input_layer.filter(|_| operand == Operand::Input)
     }
 
     /// The first operand that is the same array as this one.

@@ -1,6 +1,7 @@
 //! What a shader is compiled for. Sizes are not here but in the uniform block, so that many tensors
 //! share a kernel.
 
+use crate::pixels::Pixels;
 use crate::{Activation, DType};
 
 /// A file in `shaders/`, and its entry point.
@@ -13,6 +14,7 @@ pub(crate) enum Stage {
     FusedColumns,
     Cooperative,
     UpdateRunning,
+    Blend,
     Copy,
 }
 
@@ -26,6 +28,7 @@ impl Stage {
             Self::FusedColumns => "fused_columns",
             Self::Cooperative => "cooperative",
             Self::UpdateRunning => "update_running",
+            Self::Blend => "blend",
             Self::Copy => "copy",
         }
     }
@@ -78,7 +81,7 @@ named! {
         EdgesOnly "edges_only", Groups "groups", OwnsWords "owns_words",
         Accumulates "accumulates", Unbiased "unbiased",
         L2 "l2", OffsetsScale "offsets_scale", SumsParameters "sums_parameters",
-        SumsGradInput "sums_grad_input",
+        SumsGradInput "sums_grad_input", Pixels "pixels", Smooths "smooths",
         Relu "relu", LeakyRelu "leaky_relu", Clamp "clamp", Silu "silu", Gelu "gelu",
         GeluTanh "gelu_tanh",
     }
@@ -177,7 +180,8 @@ impl Format {
     }
 }
 
-/// How an operand's elements lie across a vector. `shaders/parts/operand.wesl` explains them.
+/// How an operand's elements lie across a vector. `shaders/parts/operand.wesl` explains the first five, and
+/// `pixels.wesl` the rest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Spread {
     Scalar,
@@ -185,6 +189,20 @@ pub(crate) enum Spread {
     Dense,
     Contiguous,
     Gather,
+    Pixel,
+    Channels,
+    Interleaved,
+    Planar,
+}
+
+impl Spread {
+    pub fn is_of_pixels(self) -> bool {
+        matches!(self, Self::Pixel | Self::Channels) || self.is_bundled()
+    }
+
+    pub fn is_bundled(self) -> bool {
+        matches!(self, Self::Interleaved | Self::Planar)
+    }
 }
 
 /// Mirrors `TermUse` in `shaders/parts/operand.wesl`.
@@ -203,6 +221,7 @@ pub(crate) struct OperandUse {
     pub role: Role,
     pub format: Format,
     pub spread: Spread,
+    pub pixels: Option<Pixels>,
     pub terms: Vec<TermUse>,
     /// Bytes in one load or store.
     pub width: usize,
@@ -214,6 +233,12 @@ pub(crate) struct OperandUse {
     pub atomic: bool,
 }
 
+impl OperandUse {
+    pub fn is_texture(&self) -> bool {
+        self.pixels.is_some_and(|pixels| pixels.is_texture)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Kernel {
     pub stage: Stage,
@@ -222,4 +247,12 @@ pub(crate) struct Kernel {
     /// Steps of a team's sum that are shuffles within a subgroup.
     pub shuffles: u32,
     pub operands: Vec<OperandUse>,
+}
+
+impl Kernel {
+    /// Whether it counts the elements that it sums, because some may be left out.
+    pub fn has_masks(&self) -> bool {
+        self.flags.has(Flag::Pixels)
+            || self.operands.iter().any(|access| access.role == Role::Lengths)
+    }
 }

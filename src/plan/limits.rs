@@ -8,7 +8,7 @@
 pub(super) const SUMMED_RUNS: usize = 64;
 /// Channels that one invocation merges into a group.
 pub(super) const MERGED_CHANNELS: usize = 128;
-/// Partials that one invocation merges.
+/// Partials, or batches of an image, that one invocation merges.
 pub(super) const MERGED_PARTIALS: usize = 64;
 /// Pieces whose sums are added one after another.
 pub(super) const ACCUMULATED_PIECES: usize = 64;

@@ -1,7 +1,7 @@
 //! Links the WESL files in `shaders/` into the WGSL module of one [`Shader`].
 //!
 //! WESL resolves imports and `@if`. What is generated here is only the value of each `override`, the
-//! access mode of each binding, and the unrolling of loops that count up to such a value.
+//! access mode or format of each binding, and the unrolling of loops that count up to such a value.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -14,8 +14,10 @@ use wesl::syntax::{
 };
 use wesl::{Features, Mangler, Resolver};
 
-use super::kernel::{Flag, Format, Kernel, OperandUse, Spread, Stage, TermUse};
+use super::kernel::{Flag, Format, Kernel, OperandUse, Role, Spread, Stage, TermUse};
 use super::program::{Cell, Declaration as Binding, Shader};
+use crate::DType;
+use crate::pixels::Pixels;
 
 macro_rules! files {
     ($($path:literal),* $(,)?) => {
@@ -26,11 +28,11 @@ macro_rules! files {
 #[rustfmt::skip]
 const FILES: &[(&str, &str)] = files![
     "compute_mean_var", "merge", "normalize", "fused_rows", "fused_columns", "cooperative",
-    "update_running", "copy",
-    "formats/bfloat16", "formats/float16", "formats/halves", "formats/single",
+    "update_running", "blend", "copy",
+    "formats/bytes", "formats/srgb", "formats/bfloat16", "formats/float16", "formats/halves", "formats/single",
     "parts/activation", "parts/backward", "parts/cells", "parts/columns", "parts/float",
     "parts/formula", "parts/forward", "parts/gradient_sums", "parts/held", "parts/integer", "parts/job",
-    "parts/moments", "parts/operand", "parts/reduction", "parts/rows", "parts/team",
+    "parts/moments", "parts/operand", "parts/pixels", "parts/reduction", "parts/rows", "parts/team",
     "parts/team_merge", "parts/variant", "parts/walk",
 ];
 
@@ -63,6 +65,21 @@ impl Shader {
             .to_string()
     }
 
+    /// The same for an executor that numbers bindings itself. They count from 0 in the order of
+    /// [`Dispatch::bindings`](crate::Dispatch::bindings), and the uniform buffer comes last. The entry point
+    /// uses all of them, so a layout can be derived from it.
+    pub fn wgsl_in_order(&self, backend: wgpu::Backend) -> String {
+        let is_bound = |(access, binding): &(&OperandUse, Option<Binding>)| {
+            binding.is_some_and(|own| own.owner == access.role)
+        };
+        let numbers =
+            self.operands().filter(is_bound).map(|(access, _)| access.role.binding()).chain([0]);
+        // The suffix keeps a new number from being taken for an old one.
+        numbers.enumerate().fold(self.wgsl(backend), |text, (new, old)| {
+            text.replace(&format!("@binding({old})"), &format!("@binding({new}u)"))
+        })
+    }
+
     fn operands(&self) -> impl Iterator<Item = (&OperandUse, Option<Binding>)> {
         self.kernel.operands.iter().zip(self.declarations.iter().copied())
     }
@@ -71,22 +88,41 @@ impl Shader {
     /// explains them.
     pub fn flags(&self) -> Vec<String> {
         let Kernel { shape, flags, shuffles, .. } = *self.kernel;
-        let of_shape =
-            [("columns", shape.columns), ("ragged", shape.ragged), ("subgroups", shuffles > 0)];
+        let masks = self.kernel.stage != Stage::Normalize && self.kernel.has_masks();
+        let of_shape = [
+            ("masks", masks),
+            ("columns", shape.columns),
+            ("ragged", shape.ragged),
+            ("subgroups", shuffles > 0),
+        ];
         let of_shape = of_shape.into_iter().filter(|flag| flag.1).map(|flag| flag.0);
         let mut all: Vec<String> =
             flags.iter().map(|flag| flag.name()).chain(of_shape).map(String::from).collect();
         for (access, binding) in self.operands() {
             let (name, cell) = (access.role.name(), binding.map(|binding| binding.cell));
-            let dtype =
-                if let Format::Float(dtype) = access.format { dtype } else { crate::DType::F32 };
+            let dtype = if let Format::Float(dtype) = access.format { dtype } else { DType::F32 };
             let own = [
                 (&*dtype.to_string(), true),
                 ("scalar", access.spread == Spread::Scalar),
                 ("splat", access.spread == Spread::Splat),
                 ("dense", access.spread == Spread::Dense),
                 ("contiguous", access.spread == Spread::Contiguous),
-                ("half_words", access.width < 4),
+                (
+                    "records",
+                    access.format == Format::Record
+                        && matches!(access.role, Role::Scale | Role::Bias),
+                ),
+                ("texture", access.is_texture()),
+                ("layered", matches!(cell, Some(Cell::Texel(Some(_))))),
+                ("pixel", access.spread == Spread::Pixel && !access.is_texture()),
+                ("channels", access.spread == Spread::Channels),
+                ("interleaved", access.spread == Spread::Interleaved),
+                ("planar", access.spread == Spread::Planar),
+                ("alpha", access.pixels.is_some_and(Pixels::has_alpha)),
+                ("unorm", access.pixels.is_some() && dtype == DType::U8),
+                ("srgb", access.pixels.is_some_and(|own| own.format().is_srgb())),
+                ("reversed", access.pixels.is_some_and(Pixels::is_reversed)),
+                ("parts_words", access.width < 4),
                 ("starts_at_zero", access.starts_at_zero),
                 ("varies", access.varies),
                 ("atomic", cell == Some(Cell::Atomic)),
@@ -104,7 +140,10 @@ impl Shader {
     }
 
     /// The values of the `override`s that are numbers.
-    fn constants(&self, operand: Option<&OperandUse>) -> HashMap<&'static str, usize> {
+    fn constants(
+        &self,
+        operand: Option<(&OperandUse, Option<Binding>)>,
+    ) -> HashMap<&'static str, usize> {
         let Kernel { stage, shape, shuffles, ref operands, .. } = *self.kernel;
         let through_memory = (shape.team >> shuffles).ilog2();
         let levels = through_memory.div_ceil(3);
@@ -115,12 +154,13 @@ impl Shader {
         // set, an outlier would weigh so much in a sample that the squares could overflow.
         let samples_all = stage == Stage::ComputeMeanVar
             || shape.team * shape.slots <= 4
-            || operands.iter().any(|access| access.role == super::kernel::Role::Lengths);
+            || self.kernel.has_masks();
         // Down columns, each lane is a set and needs slots of its own.
         let by_slots = if shape.columns { (shape.slots / 3).max(1) } else { 4 };
         let sample_period =
             if samples_all { 1 } else { 1 << by_slots.min(shape.quad_lanes()).ilog2() };
         let terms = operands.iter().flat_map(|access| &access.terms).map(|term| term.index);
+        let bundled = operands.iter().find(|access| access.spread.is_bundled());
         let mut all = HashMap::from([
             ("WORKGROUP", shape.workgroup),
             ("LANES", shape.lanes),
@@ -131,6 +171,7 @@ impl Shader {
             ("FULL_SLOTS", shape.full_slots),
             ("SAMPLE_PERIOD", sample_period),
             ("STORED_SLOTS", stored),
+            ("BUNDLE", bundled.map_or(1, |access| 4 / access.format.size())),
             ("STORE_TURNS", shape.slots / stored),
             ("SPACING", shape.spacing()),
             ("SHUFFLES", shuffles as usize),
@@ -138,8 +179,14 @@ impl Shader {
             ("RADIX", 1 << through_memory.div_ceil(levels.max(1))),
             ("JOB_TERMS", usize::from(terms.max().unwrap_or(0)) + 1),
         ]);
-        if let Some(OperandUse { role, terms, width, .. }) = operand {
+        if let Some((OperandUse { role, terms, width, .. }, binding)) = operand {
+            let layer = if let Some(Binding { cell: Cell::Texel(Some(layer)), .. }) = binding {
+                layer
+            } else {
+                0
+            };
             all.extend([
+                ("LAYER", layer as usize),
                 ("NUMBER", *role as usize),
                 ("TERMS", terms.len()),
                 ("WORDS", width.div_ceil(4)),
@@ -151,7 +198,7 @@ impl Shader {
     /// The operand that a module is a copy for.
     fn operand_of(&self, path: &ModulePath) -> Option<(&OperandUse, Option<Binding>)> {
         let [folder, name] = &path.components[..] else { return None };
-        let is_copy = matches!(&**folder, "operands" | "cells");
+        let is_copy = matches!(&**folder, "operands" | "elements" | "cells");
         self.operands().find(|(access, _)| is_copy && access.role.name() == name)
     }
 
@@ -166,6 +213,15 @@ impl Shader {
                 )
             };
             text = text.replace(&declared(!writable), &declared(writable));
+        }
+        for (access, binding) in self.operands().filter(|(access, _)| access.is_texture()) {
+            text = match (access.pixels, binding.map(|own| own.cell)) {
+                (Some(pixels), _) if access.written => {
+                    text.replace("rgba8unorm", pixels.storage_name())
+                }
+                (_, Some(Cell::Texel(Some(_)))) => text.replace("texture_2d<", "texture_2d_array<"),
+                _ => text,
+            };
         }
         Some(text)
     }
@@ -183,8 +239,11 @@ impl Resolver for Files<'_> {
         let name = path.components.join("/");
         let text = match self.shader.operand_of(path) {
             Some((access, binding)) => {
-                let template =
-                    if name.starts_with("cells") { "parts/cells" } else { "parts/operand" };
+                let template = match &*path.components[0] {
+                    "cells" => "parts/cells",
+                    "operands" if access.spread.is_of_pixels() => "parts/pixels",
+                    _ => "parts/operand",
+                };
                 let owner = binding.map_or(access.role, |binding| binding.owner).name();
                 file(template).map(|text| {
                     let text = text.replace("this_buffer", &format!("{owner}_buffer"));
@@ -207,7 +266,7 @@ impl CompilerDriver for Files<'_> {
         let source = self.resolve_source(path)?;
         let located = |error| Diagnostic::from(error).with_source(source.to_string());
         let mut module: TranslationUnit = source.parse().map_err(located)?;
-        let operand = self.shader.operand_of(path).map(|(access, _)| access);
+        let operand = self.shader.operand_of(path);
         let constants = self.shader.constants(operand);
         for declaration in &mut module.global_declarations {
             match declaration.node_mut() {
@@ -216,7 +275,7 @@ impl CompilerDriver for Files<'_> {
                 {
                     let value = match constants.get(constant.ident.name().as_str()) {
                         Some(&value) => number(value),
-                        None => term_uses(operand.map_or(&[], |access| &access.terms)),
+                        None => term_uses(operand.map_or(&[], |(access, _)| &access.terms)),
                     };
                     (constant.kind, constant.initializer) =
                         (DeclarationKind::Const, Some(value.into()));
@@ -311,7 +370,9 @@ struct ByModule;
 impl Mangler for ByModule {
     fn mangle(&self, path: &ModulePath, item: &str) -> String {
         match &path.components[..] {
-            [folder, name] if folder == "cells" => format!("{name}_cells_{item}"),
+            [folder, name] if folder == "cells" || folder == "elements" => {
+                format!("{name}_{folder}_{item}")
+            }
             components => format!("{}_{item}", components.last().map_or("", String::as_str)),
         }
     }

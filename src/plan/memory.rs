@@ -18,15 +18,16 @@ pub(crate) enum Array {
     Constants(usize),
     /// Whatever one dispatch leaves for another.
     Scratch,
+    Texture(Operand),
 }
 
 impl Array {
-    /// How many bytes a dispatch binds, unless it is the scratch, which is still growing.
+    /// How many bytes a dispatch binds, unless it is a texture, or the scratch, which is still growing.
     pub fn bytes(&self) -> Option<usize> {
         match self {
             Self::Operand(window) => Some(window.bytes.len()),
             Self::Constants(bytes) => Some(*bytes),
-            Self::Scratch => None,
+            Self::Scratch | Self::Texture(_) => None,
         }
     }
 }
@@ -69,7 +70,15 @@ impl Location {
 
     /// Binds what a piece has of an operand.
     pub fn in_piece(desc: &OperandDesc, piece: &Piece, target: &Target) -> Self {
-        Self::of(desc, desc.view.addresses(piece), target)
+        if let (Some(_), Some(dtype)) = (desc.texture_format(), desc.dtype) {
+            return Self {
+                array: Array::Texture(desc.operand),
+                format: Format::Float(dtype),
+                origin: 0,
+            };
+        }
+        let Range { start, end } = desc.view.addresses(piece);
+        Self::of(desc, start..end + usize::from(desc.has_alpha()), target)
     }
 
     pub fn whole(desc: &OperandDesc, target: &Target) -> Self {

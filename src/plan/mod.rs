@@ -28,8 +28,8 @@ mod uniform;
 pub use aliasing::Aliasing;
 pub use choice::Choice;
 pub(crate) use memory::{Array, VECTOR_BYTES, Window, is_bound_as_chunk};
-pub(crate) use program::overwrites_input;
 pub use program::{Binding, Dispatch, Shader};
+pub(crate) use program::{buffer_type, overwrites_input};
 pub(crate) use step::Step;
 pub(crate) use target::subgroup_feature;
 pub use target::{Strategy, Target};
@@ -90,20 +90,36 @@ impl Plan {
         Self::in_pieces(Problem::new(layer, tensor, pass)?, target, usize::MAX)
     }
 
-    /// Plans with at most `piece_bytes` of each tensor, and of per-piece scratch, in a dispatch.
-    pub(crate) fn in_pieces(
-        problem: Problem,
-        target: &Arc<Target>,
-        piece_bytes: usize,
-    ) -> Result<Self> {
-        let mut plan = Self {
+    fn empty(problem: Problem, target: &Arc<Target>) -> Self {
+        Self {
             target: target.clone(),
             problem,
             steps: Vec::new(),
             in_place: None,
             scratch_bytes: 0,
             cluster_len: 1,
-        };
+        }
+    }
+
+    /// Joins `len` records to running ones: by a `weight`, or else by merging them.
+    pub(crate) fn blend(len: usize, weight: Option<f32>, target: &Arc<Target>) -> Result<Self> {
+        if len > target.binding_bytes() / VECTOR_BYTES {
+            return Err(Error::TooLarge("the statistics do not fit one binding"));
+        }
+        let mut plan = Self::empty(Problem::of_records(len)?, target);
+        plan.steps.extend(
+            (len > 0).then(|| operands::blend(&plan.problem, weight, target).finish(target)),
+        );
+        Ok(plan)
+    }
+
+    /// Plans with at most `piece_bytes` of each tensor, and of per-piece scratch, in a dispatch.
+    pub(crate) fn in_pieces(
+        problem: Problem,
+        target: &Arc<Target>,
+        piece_bytes: usize,
+    ) -> Result<Self> {
+        let mut plan = Self::empty(problem, target);
         if Constants(&plan.problem.layer).bytes() > target.binding_bytes() {
             return Err(Error::TooLarge(
                 "the values that the layer holds do not fit one binding; declare them as `Param::Buffer`, which can be larger",
@@ -150,7 +166,8 @@ impl Plan {
     /// Halves the pieces until their windows and their scratch fit.
     fn search(&self, piece_bytes: usize) -> Result<(Vec<Step>, usize, usize)> {
         let Self { problem, target, .. } = self;
-        let size = problem.tensors().map(OperandDesc::element_size).max().unwrap_or(4);
+        let in_buffers = problem.tensors().filter(|desc| desc.texture_format().is_none());
+        let size = in_buffers.map(OperandDesc::element_size).max().unwrap_or(0);
         let whole = problem.geometry.size.len();
         // The window of a later piece starts at an aligned offset before it.
         let slack = if whole * size <= target.binding_bytes() {
@@ -158,9 +175,10 @@ impl Plan {
         } else {
             target.alignment() + VECTOR_BYTES
         };
-        let mut limit =
-            whole.min((target.binding_bytes() - slack).min(piece_bytes) >> size.ilog2());
-        while limit > 0 {
+        let most = (target.binding_bytes() - slack).min(piece_bytes).checked_div(size);
+        let mut limit = whole.min(most.unwrap_or(whole));
+        // A pixel is never parted.
+        while limit >= problem.image_width.map_or(1, |_| problem.geometry.size.width()) {
             let cut = problem.geometry.cut(limit);
             if cut.pieces() > MAX_PIECES {
                 break;
@@ -219,7 +237,7 @@ impl Plan {
     }
 
     /// How many bytes to allocate for an operand, strides included, or `None` if the pass does not
-    /// use it. It is rounded up to 16, so that every kernel can load whole vectors.
+    /// use it or it is a texture. It is rounded up to 16, so that every kernel can load whole vectors.
     ///
     /// ```
     /// # use gpunorm::*;
@@ -232,7 +250,8 @@ impl Plan {
     /// ```
     pub fn buffer_size(&self, operand: Operand) -> Option<u64> {
         let is_used =
-            self.problem.uses(operand) || matches!(operand, Operand::Scratch | Operand::Constants);
+            self.problem.needs.get(operand).is_some_and(|desc| desc.texture_format().is_none())
+                || matches!(operand, Operand::Scratch | Operand::Constants);
         is_used.then(|| self.bytes_of(operand).max(1).next_multiple_of(VECTOR_BYTES) as u64)
     }
 

@@ -60,6 +60,21 @@ pub(super) fn update_running(
     Some(builder)
 }
 
+/// Joins a problem's given records to its running ones: by a `weight`, or else by merging them.
+pub(super) fn blend(problem: &Problem, weight: Option<f32>, target: &Target) -> Builder {
+    let len = problem.need(Operand::Statistics).view.extent;
+    let mut builder = Builder::new(Stage::Blend, Tiling::flat(Frame::flat(len), 1, target));
+    builder.flag(Flag::Smooths, weight.is_some());
+    builder.numbers.momentum = weight.unwrap_or(0.0);
+    for (role, operand) in
+        [(Role::Partials, Operand::Statistics), (Role::Statistics, Operand::RunningStatistics)]
+    {
+        let location = Location::whole(problem.need(operand), target);
+        builder.array(role, location, [Axis { size: len, stride: 1 }], role == Role::Statistics);
+    }
+    builder
+}
+
 /// How much of the formula a kernel evaluates.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Evaluates {
@@ -119,8 +134,14 @@ impl Tiler<'_> {
         let (layer, mut builder) = (&problem.layer, Builder::new(stage, tiling));
         for desc in tensors(problem, evaluates) {
             let location = Location::in_piece(desc, piece, target).skip(desc.view.offset);
-            let axes = (!desc.view.is_dense(piece.whole)).then(|| desc.view.axes(piece.whole));
-            builder.tensor(role_of(desc.operand), location, axes, desc.access == Access::Write);
+            let (role, written) = (role_of(desc.operand), desc.access == Access::Write);
+            if problem.image_width.is_some() {
+                let how = (self.pixel_spread(desc.operand), desc.pixels);
+                builder.pixels(role, location, how, desc.view.of_pixels(piece.whole), written);
+            } else {
+                let axes = (!desc.view.is_dense(piece.whole)).then(|| desc.view.axes(piece.whole));
+                builder.tensor(role, location, axes, written);
+            }
         }
         builder.flag(Flag::Backward, problem.is_backward());
         builder.flag(Flag::Centred, problem.centred());

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use super::addressing::{Addressing, COLUMN, ROW, Term};
+use super::addressing::{Addressing, COLUMN, Frame, ROW, SAMPLE, Term, VECTOR};
 use super::kernel::{Flag, Flags, Format, Kernel, OperandUse, Role, Spread, Stage, TermUse};
 use super::memory::{Array, Location};
 use super::tiling::Tiling;
 use super::uniform::{self, Bases, Numbers};
 use super::{Strategy, Target};
 use crate::DType;
+use crate::pixels::Pixels;
 use crate::view::Axis;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -75,7 +76,9 @@ impl Builder {
     pub fn binding_count(&self) -> usize {
         let is_first = |index: usize| !self.arrays[..index].contains(&self.arrays[index]);
         (0..self.arrays.len())
-            .filter(|&index| self.arrays[index].is_some() && is_first(index))
+            .filter(|&index| {
+                !matches!(self.arrays[index], None | Some(Array::Texture(_))) && is_first(index)
+            })
             .count()
     }
 
@@ -88,7 +91,11 @@ impl Builder {
             .zip(&mut self.arrays)
             .filter(|own| own.1.as_ref() == Some(array))
         {
-            let unit = if used.spread == Spread::Dense { used.width } else { used.format.size() };
+            let unit = if matches!(used.spread, Spread::Dense | Spread::Pixel) {
+                used.width
+            } else {
+                used.format.size()
+            };
             let base = &mut self.bases[used.role as usize];
             (*base, *own) = (base.wrapping_add((start / unit) as u32), Some(Array::Scratch));
             used.starts_at_zero = false;
@@ -102,7 +109,8 @@ impl Builder {
     fn folds(&self) -> bool {
         use Role::{Bias, Mean, Output, Scale, Statistics, Variance};
         let mut varying = self.operands.iter().filter(|used| used.varies);
-        self.operands.iter().any(|used| used.role == Output && used.format.size() < 4)
+        let has_slow_path = |used: &OperandUse| used.format.size() == 2 && !used.is_texture();
+        self.operands.iter().any(|used| used.role == Output && has_slow_path(used))
             && !varying.any(|used| matches!(used.role, Scale | Bias | Mean | Variance | Statistics))
     }
 
@@ -128,8 +136,42 @@ impl Builder {
             (Spread::Dense, Addressing { base: base / shape.lanes, terms: Vec::new() })
         };
         self.bytes_moved += self.tiling.elements_moved() * location.format.size();
-        self.flag(Flag::Narrows, written && location.format.size() < 4);
+        self.flag(Flag::Narrows, written && location.format.size() == 2);
         self.add(role, Some(location), spread, addressing, shape.lanes, written);
+    }
+
+    /// A tensor of a kernel whose vectors are pixels, with its channels' stride and its pixels' axes.
+    pub fn pixels(
+        &mut self,
+        role: Role,
+        location: Location,
+        (spread, pixels): (Spread, Option<Pixels>),
+        (channel, axes): (usize, impl Iterator<Item = Axis>),
+        written: bool,
+    ) {
+        let (frame, colours) = (self.tiling.frame, self.tiling.shape.lanes);
+        let (len, stored) =
+            (self.tiling.elements_moved() / colours, pixels.map_or(colours, Pixels::stored));
+        let unit = if spread == Spread::Pixel { stored } else { 1 };
+        let axes = axes.map(|axis| Axis { stride: axis.stride / unit, ..axis });
+        let mut addressing =
+            Frame { first: frame.first / colours, ..Frame::flat(len) }.addressing(axes);
+        addressing.terms.iter_mut().for_each(|term| term.coordinate = VECTOR);
+        addressing.base =
+            addressing.base.wrapping_add_signed(location.origin.cast_signed() / unit.cast_signed());
+        if spread != Spread::Pixel {
+            addressing.terms.push(Term {
+                coordinate: SAMPLE,
+                start: 0,
+                divisor: 1,
+                first: 0,
+                size: 0,
+                stride: channel,
+            });
+        }
+        self.bytes_moved += len * stored * location.format.size();
+        self.add(role, Some(location), spread, addressing, unit, written);
+        self.operands.last_mut().expect("it was just added").pixels = pixels;
     }
 
     /// A small array, with an element for each place along `axes`.
@@ -182,6 +224,9 @@ impl Builder {
     ) {
         let Tiling { shape, sizes, .. } = self.tiling;
         let varies = match self.stage {
+            Stage::Normalize if self.flags.has(Flag::Pixels) => {
+                addressing.varies(COLUMN, shape.lanes)
+            }
             Stage::Normalize => addressing.varies(COLUMN, sizes.interleave * shape.lanes),
             _ => addressing.varies(if shape.columns { ROW } else { COLUMN }, 1),
         };
@@ -197,6 +242,7 @@ impl Builder {
             role,
             format,
             spread,
+            pixels: None,
             terms,
             width,
             starts_at_zero,

@@ -65,6 +65,10 @@ tuning! {
     /// Split: the most batches that an invocation of the normalize pass takes.
     rounds: 2..=256, any;
 
+    /// The most invocations that share the sums of a batch of an image's pixels.
+    image_team: 1..=1024, power_of_two;
+    /// Pixels that each of those loads at once. A texel takes four registers.
+    image_slots: 2..=32, power_of_two;
     /// Fused: the most invocations in a workgroup.
     largest_workgroup: 64..=1024, power_of_two;
     /// Fused: the most invocations that hold one set.
@@ -119,6 +123,8 @@ impl Tuning {
         streamed_elements: 64,
         normalize_slots: 4,
         rounds: 16,
+        image_team: 256,
+        image_slots: 16,
         largest_workgroup: 512,
         fused_team: 512,
         slots: 8,
@@ -145,6 +151,7 @@ impl Tuning {
     pub const INTEGRATED: Self = Self {
         largest_workgroup: 256,
         streamed_elements: 32,
+        image_slots: 8,
         registers: 68,
         fused_grid: 32,
         ..Self::DISCRETE
@@ -152,7 +159,7 @@ impl Tuning {
 
     /// For a phone's GPU. Mali has half the registers of Intel's.
     pub const MOBILE: Self =
-        Self { slots: 4, streamed_elements: 16, registers: 36, ..Self::INTEGRATED };
+        Self { slots: 4, streamed_elements: 16, image_slots: 4, registers: 36, ..Self::INTEGRATED };
 
     /// For a software adapter, which runs eight invocations at a time to their end, or to a barrier,
     /// which is dear.
@@ -164,6 +171,8 @@ impl Tuning {
         streaming_team: 8,
         streamed_elements: 64,
         rounds: 64,
+        image_team: 1,
+        image_slots: 32,
         largest_workgroup: 64,
         fused_team: 8,
         slots: 32,

@@ -3,7 +3,7 @@
 use super::Problem;
 use crate::layer::Kind;
 use crate::moments::TOO_MANY_IN_SET;
-use crate::{Activation, Error, Layer, Lengths, Moments, Operand, Pass, Result};
+use crate::{Activation, DType, Error, Layer, Lengths, Moments, Operand, Pass, Result};
 
 #[inline]
 pub(super) fn numbers(layer: &Layer) -> Result<()> {
@@ -28,6 +28,22 @@ pub(super) fn numbers(layer: &Layer) -> Result<()> {
         }
         _ => Ok(()),
     }
+}
+
+/// `None` stands for statistics.
+#[inline]
+pub(super) fn dtype(operand: Operand, dtype: Option<DType>) -> Result<()> {
+    use Operand::{Addend, Bias, Input, Output, Residual, Scale, Sum};
+    let reason = match dtype {
+        Some(DType::U8) if !matches!(operand, Input | Output | Addend | Sum | Residual) => {
+            "cannot be `U8`, because parameters and gradients need a float type"
+        }
+        None if !matches!(operand, Scale | Bias) => {
+            "cannot be `Param::Statistics`; only a scale or a bias can"
+        }
+        _ => return Ok(()),
+    };
+    Err(Error::Unsupported { operand, reason })
 }
 
 /// `positions` is the length of the first spatial axis, if there is one.

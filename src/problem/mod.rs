@@ -1,6 +1,7 @@
 //! Checks a layer, a tensor and a pass against each other. Both back ends start from the result.
 
 mod checks;
+mod images;
 mod order;
 mod strided;
 
@@ -32,6 +33,8 @@ pub(crate) struct Problem {
     held: OperandMap<View>,
     /// Each element's set.
     pub sets: View,
+    /// If the input or the output is an image, whose channels are then the last dim.
+    pub image_width: Option<usize>,
 }
 
 /// How valid lengths map onto the geometry.
@@ -79,12 +82,20 @@ impl Problem {
         let (shape, dense) = (&tensor.shape[..], Strided::dense(&tensor.shape)?);
         let meaning = Meaning::new(layer, tensor)?;
         checks::pass(layer, pass)?;
+        let image_width = images::width(layer, tensor, pass, &meaning)?;
 
         let mut arrays = SmallVec::<Listed, 6>::new();
         for (operand, access) in tensors(layer, pass) {
-            let strided =
-                tensor.placement_of(operand).map(|own| Strided::tensor(shape, own)).transpose()?;
-            arrays.push((operand, Some((access, Some(tensor.dtype_of(operand)))), strided));
+            let strided = match tensor.pixels_of(operand)? {
+                Some(pixels) => Some(images::strided(operand, pixels, tensor, &meaning)?),
+                None => tensor
+                    .placement_of(operand)
+                    .map(|own| Strided::tensor(shape, own))
+                    .transpose()?,
+            };
+            let dtype = tensor.dtype_of(operand);
+            checks::dtype(operand, Some(dtype))?;
+            arrays.push((operand, Some((access, Some(dtype))), strided));
         }
         let tensor_count = arrays.len();
         list_params(layer, pass, shape, &meaning, &mut arrays)?;
@@ -101,7 +112,14 @@ impl Problem {
         let samples_differ =
             position.is_some() || own.clone().skip(tensor_count).any(|array| array.strides[0] != 0);
         let input = arrays[0].2.as_ref().unwrap_or(&dense);
-        let mut order = Order::new(layer, shape, &meaning, &input.strides, samples_differ)?;
+        let mut order = Order::new(
+            layer,
+            shape,
+            &meaning,
+            &input.strides,
+            samples_differ,
+            image_width.is_some(),
+        )?;
         let geometry =
             order.geometry(own.clone().chain(&position).map(|array| &array.strides[..]))?;
 
@@ -113,14 +131,16 @@ impl Problem {
             position: Box::new(order.view(position)),
         });
         let (needs, held) = Default::default();
-        let mut problem = Self { layer: layer.clone(), pass, geometry, padding, needs, held, sets };
+        let mut problem =
+            Self { layer: layer.clone(), pass, geometry, padding, needs, held, sets, image_width };
         for (&(operand, given, _), array) in arrays.iter().zip(own) {
             match (given, order.view(array)) {
                 (Some((access, dtype)), view) => {
-                    let is_placed = array.is_placed;
-                    problem
-                        .needs
-                        .insert(operand, OperandDesc { operand, access, dtype, view, is_placed });
+                    let (is_placed, pixels) = (array.is_placed, tensor.pixels_of(operand)?);
+                    problem.needs.insert(
+                        operand,
+                        OperandDesc { operand, access, dtype, view, is_placed, pixels },
+                    );
                 }
                 (None, view) => problem.held.insert(operand, view),
             }
@@ -140,7 +160,7 @@ impl Problem {
             if is_needed {
                 self.needs.insert(
                     operand,
-                    OperandDesc { operand, access, dtype, view, is_placed: false },
+                    OperandDesc { operand, access, dtype, view, is_placed: false, pixels: None },
                 );
             }
         };
@@ -151,11 +171,37 @@ impl Problem {
         need(updates, Operand::RunningVar, Some(DType::F32), Update);
     }
 
+    /// One with no tensor, which joins `len` given records to running ones.
+    pub fn of_records(len: usize) -> Result<Self> {
+        let mut problem = Self::new(
+            &Layer::instance(),
+            &TensorDesc::dense(DType::F32, [0, 1]),
+            Pass::Statistics,
+        )?;
+        let (view, is_placed) = (View { extent: len, ..View::default() }, false);
+        problem.needs = OperandMap::default();
+        for (operand, access) in
+            [(Operand::Statistics, Access::Read), (Operand::RunningStatistics, Access::Update)]
+        {
+            problem.needs.insert(
+                operand,
+                OperandDesc { operand, access, dtype: None, view, is_placed, pixels: None },
+            );
+        }
+        Ok(problem)
+    }
+
+    /// Whether some of the input's pixels may be left out of the statistics.
+    #[inline]
+    pub fn has_transparency(&self) -> bool {
+        self.image_width.is_some() && self.need(Operand::Input).has_alpha()
+    }
+
     /// The same problem with tensors that lie densely, in the order in which they are walked.
     pub fn with_dense_tensors(&self) -> Self {
         let mut dense = self.clone();
         for desc in dense.needs.values_mut().filter(|desc| desc.operand.is_tensor()) {
-            desc.view = View::dense(&self.geometry);
+            desc.view = View::dense(&desc.stored(&self.geometry));
         }
         dense
     }
@@ -346,9 +392,10 @@ fn list_params(
         if matches!((operand, param), (Operand::Mean | Operand::Var, Param::BufferPerSample(_))) {
             return Err(Error::Unsupported { operand, reason: "can differ only by channel" });
         }
+        param.given().map_or(Ok(()), |dtype| checks::dtype(operand, dtype))?;
         let broadcast = Broadcast::new(operand, param, shape, meaning)?;
         if pass != Pass::Statistics || operand == Operand::BroadcastAddend {
-            let given = param.dtype_in_buffer().map(|dtype| (Access::Read, Some(dtype)));
+            let given = param.given().map(|dtype| (Access::Read, dtype));
             arrays.push((operand, given, Some(broadcast.values()?)));
         }
         let gradient = match operand {

@@ -87,7 +87,8 @@ pub(super) struct Order {
 
 impl Order {
     /// Follows the input's strides as far as the sets keep their numbers, which go by the shape. With
-    /// `samples_differ`, batch norm does not take its samples for more rows.
+    /// `samples_differ`, batch norm does not take its samples for more rows. Images go row by row, with
+    /// their channels last.
     #[inline]
     pub fn new(
         layer: &Layer,
@@ -95,6 +96,7 @@ impl Order {
         meaning: &Meaning,
         strides: &[usize],
         samples_differ: bool,
+        is_image: bool,
     ) -> Result<Self> {
         let own = &meaning.channels;
         let entry = |part| move |axis| Entry { axis, size: shape[axis], step: 1, part };
@@ -137,7 +139,8 @@ impl Order {
         };
         let spatial = others.skip(1);
         let mut long = spatial.clone().filter(|&other| shape[other] > 1);
-        let channels_last = channels > 1 && long.all(|other| strides[other] > strides[axis]);
+        let channels_last =
+            is_image || (channels > 1 && long.all(|other| strides[other] > strides[axis]));
         let both = [
             Entry { axis, size: groups, step: group, part: Part::Groups },
             Entry { axis, size: group, step: 1, part: Part::Group },
@@ -153,7 +156,7 @@ impl Order {
         let first_spatial = entries.len();
         entries.extend(spatial.map(entry(if channels_last { Part::Outer } else { Part::Inner })));
         // Padding is at the end of each plane only while its axis stays first.
-        if layer.lengths.is_none() {
+        if layer.lengths.is_none() && !is_image {
             entries[first_spatial..].sort_by_key(by_stride);
         }
         entries.extend(both.into_iter().filter(|_| channels_last));

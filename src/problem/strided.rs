@@ -126,7 +126,7 @@ impl<'a> Broadcast<'a> {
         }
         let broadcast =
             Self { shape: shape.into(), axes, rank, placement: shaped.placement.as_ref() };
-        if param.dtype_in_buffer().is_none() {
+        if param.given().is_none() {
             let (expected, actual) = (broadcast.values()?.extent, param.on_host().len());
             if actual < expected || (actual > expected && broadcast.placement.is_none()) {
                 return Err(Error::Length { operand, expected, actual });

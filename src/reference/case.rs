@@ -179,6 +179,8 @@ pub struct Data {
     pub mean: Vec<f32>,
     pub var: Vec<f32>,
     pub lengths: Vec<u32>,
+    /// For each element, if any are in transparent pixels.
+    pub is_hidden: Vec<bool>,
 }
 
 impl Case {
@@ -377,6 +379,7 @@ impl Case {
             mean,
             var,
             lengths,
+            is_hidden: Vec::new(),
         };
         if self.backward.is_some() {
             // At a kink, the least rounding error flips the slope.

@@ -82,12 +82,29 @@ fn targets() -> impl Iterator<Item = Target> {
 
 fn plans() -> impl Iterator<Item = Plan> {
     let cases = targets().flat_map(|target| tensors().map(move |tensor| (target.clone(), tensor)));
-    cases.flat_map(|(target, tensor)| {
+    let of_tensors = cases.flat_map(|(target, tensor)| {
         let plans = layers().into_iter().flat_map(|layer| {
             let gradients = Gradients { residual: layer.residual, ..Gradients::INPUT_SCALE_BIAS };
             let passes = [Pass::Forward, Pass::ForwardWithStatistics, Pass::Backward(gradients)];
             passes.map(|pass| Plan::new(&layer, &tensor, pass, &target).ok())
         });
         plans.flatten().collect::<Vec<_>>()
-    })
+    });
+    of_tensors.chain(of_pictures())
+}
+
+fn of_pictures() -> impl Iterator<Item = Plan> {
+    use wgpu::TextureFormat::{Bgra8Unorm, R8Unorm, Rgba8UnormSrgb, Rgba16Float};
+    let (target, planar) = (Target::default(), TensorDesc::nchw(DType::F16, [1, 3, 480, 640]));
+    let tensors = [
+        TensorDesc::texture(Rgba8UnormSrgb, 640, 480),
+        TensorDesc::pixels(Bgra8Unorm, 640, 480),
+        TensorDesc::pixels(R8Unorm, 640, 480),
+        planar.clone().input_pixels(Rgba16Float),
+        planar.output_pixels(Rgba16Float),
+    ];
+    let blends = [None, Some(0.5)].map(|weight| Plan::blend(3, weight, &target.clone().into()));
+    let plans = tensors
+        .map(|tensor| Plan::new(&Layer::instance().style(), &tensor, Pass::Forward, &target));
+    plans.into_iter().chain(blends).map(|plan| plan.expect("these are valid"))
 }

@@ -1,8 +1,9 @@
 //! The runs that `gpunorm check` and the browser test make.
 
+use super::records::blend_records;
 use super::{
-    Addend, Affine, Arrangement, BackEnd, Case, Gaps, Kind, Outcome, Placements, Reference,
-    Spacing, on_buffers,
+    Addend, Affine, Arrangement, BackEnd, Case, Gaps, Kind, Outcome, Picture, Placements,
+    Reference, Spacing, Store, on_buffers,
 };
 use crate::{Activation, DType, GpuNorm, Layout, Strategy};
 
@@ -75,11 +76,29 @@ pub struct Check {
     gaps: &'static [usize],
     /// The device is held to four storage buffers of 16 KiB, and no subgroups.
     is_confined: bool,
+    subject: Subject,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Subject {
+    Tensors,
+    Picture(Picture),
+    /// Statistics are smoothed, or else merged. The case is not used.
+    Records {
+        smooths: bool,
+    },
 }
 
 impl From<Case> for Check {
     fn from(case: Case) -> Self {
-        Self { case, choice: "auto".into(), arrangement: None, gaps: &[], is_confined: false }
+        Self {
+            case,
+            choice: "auto".into(),
+            arrangement: None,
+            gaps: &[],
+            is_confined: false,
+            subject: Subject::Tensors,
+        }
     }
 }
 
@@ -100,7 +119,62 @@ pub fn checks(is_thorough: bool) -> Vec<Check> {
         all.extend(own.iter().map(|own| Check { choice: own.to_string(), ..case.clone().into() }));
     }
     all.extend(rare_paths());
+    all.extend(pictures());
+    let any = Check::from(Case::new(Kind::Instance, DType::F32, Layout::Nchw, &[1, 1]));
+    all.extend(
+        [false, true].map(|smooths| Check { subject: Subject::Records { smooths }, ..any.clone() }),
+    );
     all
+}
+
+/// Those that a back end with only slices can run.
+pub fn slice_checks(is_thorough: bool) -> Vec<Check> {
+    let of_tensors = sampler(if is_thorough { 3 } else { 1 }).into_iter().map(Check::from);
+    let is_on_slices =
+        |check: &Check| matches!(check.subject, Subject::Picture(own) if !own.has_texture());
+    of_tensors.chain(pictures().filter(is_on_slices)).collect()
+}
+
+/// Each format as a texture, whole and as a later mip level and layer. One that the device cannot write
+/// goes into a tensor instead.
+pub fn texture_checks(
+    features: impl Fn(wgpu::TextureFormat) -> wgpu::TextureFormatFeatures,
+) -> Vec<Check> {
+    let both = |(index, format): (u32, wgpu::TextureFormat)| {
+        let is_writable = features(format.remove_srgb_suffix())
+            .allowed_usages
+            .contains(wgpu::TextureUsages::STORAGE_BINDING);
+        let output = if is_writable { Store::Texture(format) } else { Store::Tensor(DType::F32) };
+        let whole = Picture { hidden: 0.3, ..Picture::new(Store::Texture(format), output) };
+        [whole, Picture { mip_level: 1 + index % 2, layer: index % 3, ..whole }].map(|picture| {
+            Check {
+                subject: Subject::Picture(picture),
+                ..picture.case(Kind::Instance, Layout::Nhwc, [1, 3 + 4 * index as usize, 67]).into()
+            }
+        })
+    };
+    (0..).zip(Store::formats()).flat_map(both).collect()
+}
+
+/// Each way to read and write an image. Every device can write these formats.
+fn pictures() -> impl Iterator<Item = Check> {
+    use Store::{Pixels, Tensor, Texture};
+    use wgpu::TextureFormat::{
+        Bgra8Unorm, R8Unorm, R32Float, Rgba8Unorm, Rgba8UnormSrgb, Rgba16Float,
+    };
+    let cut_out = |input, output| Picture { hidden: 0.3, ..Picture::new(input, output) };
+    let srgb = cut_out(Texture(Rgba8UnormSrgb), Texture(Rgba8UnormSrgb));
+    let all = [
+        (Picture { is_styled: true, mip_level: 1, layer: 1, ..srgb }, Kind::Instance, Layout::Nhwc),
+        (Picture::new(Pixels(R8Unorm), Texture(R32Float)), Kind::BatchTraining, Layout::Nhwc),
+        (cut_out(Pixels(Bgra8Unorm), Tensor(DType::F16)), Kind::Batch, Layout::Nchw),
+        (cut_out(Pixels(Rgba16Float), Tensor(DType::U8)), Kind::Group(1), Layout::Nhwc),
+        (Picture::new(Tensor(DType::BF16), Pixels(Rgba8Unorm)), Kind::Instance, Layout::Nchw),
+    ];
+    all.into_iter().map(|(picture, kind, layout)| Check {
+        subject: Subject::Picture(picture),
+        ..picture.case(kind, layout, [1, 36, 131]).into()
+    })
 }
 
 fn rare_paths() -> Vec<Check> {
@@ -184,6 +258,11 @@ impl Check {
             gpu.with_target(target)
         };
         let gpu = retargeted().map_err(|error| error.to_string())?;
+        match self.subject {
+            Subject::Tensors => {}
+            Subject::Picture(picture) => return picture.on_gpu(&self.case, &gpu).await,
+            Subject::Records { smooths } => return blend_records(&gpu, smooths).await,
+        }
         let Some(how) = self.arrangement else { return self.on_slices(&gpu).await };
         let (case, data) = (&self.case, self.case.data());
         let gaps: Gaps =
@@ -198,6 +277,9 @@ impl Check {
 
     /// The same for the case alone, on any back end.
     pub async fn on_slices(&self, norm: &impl BackEnd) -> Result<f64, String> {
+        if let Subject::Picture(picture) = self.subject {
+            return picture.on_slices(&self.case, norm).await;
+        }
         let data = self.case.data();
         let outcome =
             Outcome::of(&self.case, &data, norm).await.map_err(|error| error.to_string())?;
@@ -208,6 +290,14 @@ impl Check {
 impl std::fmt::Display for Check {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let memory = if self.arrangement.is_some() { "buffers" } else { "slices" };
-        write!(f, "{} on {memory}, as {}", self.case, self.choice)
+        match self.subject {
+            Subject::Tensors => write!(f, "{} on {memory}, as {}", self.case, self.choice),
+            Subject::Picture(Picture { input, output, .. }) => {
+                write!(f, "{:?} from {input:?} to {output:?}", self.case.kind)
+            }
+            Subject::Records { smooths } => {
+                write!(f, "{} statistics", if smooths { "smoothing" } else { "merging" })
+            }
+        }
     }
 }

@@ -67,6 +67,7 @@ impl<'a> Reference<'a> {
         let mut reference = Self { case, data, sizes, sets: Vec::new(), shapes, grad_parameters };
         let values = || {
             (0..case.elements())
+                .filter(|&index| data.is_hidden.get(index) != Some(&true))
                 .filter_map(|index| Some((reference.set_of(index)?, reference.sum(index))))
         };
         if case.kind == Kind::Batch {
@@ -135,6 +136,7 @@ impl<'a> Reference<'a> {
         let (Set { mean, var, count, .. }, eps) = (self.sets[set], f64::from(self.case.eps));
         let (rstd, unit) = match self.case.kind {
             _ if !var.is_finite() => (f64::NAN, 1.0),
+            _ if count == 0.0 && self.case.kind != Kind::Batch => (0.0, 1.0),
             Kind::L2(_) => ((var * count).sqrt().max(eps).recip(), count.sqrt().recip()),
             _ => ((var + eps).sqrt().recip(), 1.0),
         };
@@ -300,7 +302,7 @@ impl<'a> Reference<'a> {
     }
 }
 
-fn compare(
+pub(super) fn compare(
     name: &str,
     dtype: DType,
     values: &[f32],
@@ -311,9 +313,14 @@ fn compare(
         DType::F32 => (f32::EPSILON, f32::MIN_POSITIVE, f32::MAX),
         DType::F16 => (2f32.powi(-10), 2f32.powi(-14), 65504.0),
         DType::BF16 => (2f32.powi(-7), f32::MIN_POSITIVE, f32::MAX),
+        // Bytes round to nearest.
+        DType::U8 => (0.0, 0.5, 255.0),
     };
     let error = |(index, &value): (usize, &f32)| {
-        let (want, magnitude) = expected(index);
+        let (mut want, magnitude) = expected(index);
+        if dtype == DType::U8 {
+            want = if want > 0.0 { want.min(255.0) } else { 0.0 };
+        }
         let excess =
             (f64::from(value) - want).abs() - f64::from(step) * want.abs() - f64::from(tiny);
         let overflowed =

@@ -4,7 +4,7 @@ use super::{Case, Data, Outcome};
 use crate::{Operand, TensorDesc};
 
 /// What the gaps hold. It is exact in every type.
-const GUARD: f32 = 1232.0;
+const GUARD: f32 = 232.0;
 
 /// Where a tensor's elements lie in a larger array.
 #[derive(Clone, Debug)]

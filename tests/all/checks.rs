@@ -10,7 +10,18 @@ use crate::support::new_gpu;
 /// A kernel in one direction and memory pattern, and each path that its flags turn on.
 fn paths(shader: &Shader) -> Vec<String> {
     // What is said of an operand is one path, whichever operand it is.
-    const OF_OPERAND: [&str; 14] = [
+    const OF_OPERAND: [&str; 25] = [
+        "u8",
+        "records",
+        "texture",
+        "pixel",
+        "channels",
+        "interleaved",
+        "planar",
+        "alpha",
+        "unorm",
+        "srgb",
+        "reversed",
         "f32",
         "bf16",
         "f16",
@@ -18,7 +29,7 @@ fn paths(shader: &Shader) -> Vec<String> {
         "splat",
         "dense",
         "contiguous",
-        "half_words",
+        "parts_words",
         "starts_at_zero",
         "varies",
         "atomic",

@@ -209,10 +209,13 @@ proptest! {
     fn agrees_with_the_gpu(case in any_case()) {
         let data = case.data();
         let (reference, on_gpu) = (Reference::new(&case, &data), outcome(&case, &data, &AutoNorm::Gpu(gpu().clone())));
-        let step = [f32::EPSILON, 2f32.powi(-10), 2f32.powi(-7)][case.dtype as usize];
+        let step = |value: f32| match case.dtype_of(Operand::Output) {
+            DType::U8 => 1.0,
+            float => [f32::EPSILON, 2f32.powi(-10), 2f32.powi(-7)][float as usize] * value.abs().max(2f32.powi(-14)),
+        };
         for cpu in CpuNorm::each_instruction_set() {
             for (index, (a, b)) in outcome(&case, &data, &AutoNorm::Cpu(cpu)).output.iter().zip(&on_gpu.output).enumerate() {
-                let allowed = 1e-5 * reference.output(index).1 as f32 + step * a.abs().max(2f32.powi(-14));
+                let allowed = 1e-5 * reference.output(index).1 as f32 + step(*a);
                 prop_assert!((a - b).abs() <= allowed, "{a} against {b}");
             }
         }

@@ -33,7 +33,26 @@ fn any_shape() -> impl Draw<Value = Vec<usize>> {
 
 /// Any layer with any combination of options that has a meaning.
 pub fn any_case() -> impl Draw<Value = Case> {
-    prop_oneof![any_plain_case(), any_block()]
+    prop_oneof![3 => any_plain_case(), 3 => any_block(), 1 => any_with_bytes()]
+}
+
+/// A forward pass that reads bytes, or writes them, or both.
+fn any_with_bytes() -> impl Draw<Value = Case> {
+    (any_block(), 0..3).prop_map(|(case, which)| {
+        let dtype = if which == 0 { case.dtype } else { DType::U8 };
+        let output_dtype = (which != 1).then_some(DType::U8).or(case.output_dtype);
+        let (in_place, bias) = (case.in_place && which > 0, Affine::Scalar(99.0));
+        Case {
+            dtype,
+            output_dtype,
+            in_place,
+            bias,
+            scale_offset: 60.0,
+            mean: 9.0,
+            backward: None,
+            ..case
+        }
+    })
 }
 
 /// A plain case with some of the options that a model's block adds.

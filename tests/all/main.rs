@@ -13,6 +13,7 @@ mod embedding;
 mod extremes;
 mod gradients;
 mod numerics;
+mod pictures;
 mod plain_wgpu;
 mod prepared;
 mod random_layers;

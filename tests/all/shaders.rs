@@ -15,7 +15,7 @@ fn every_variant_validates_and_translates() {
 
 fn translate(variant: &gpunorm::Shader) -> anyhow::Result<()> {
     let (source, stage, entry_point) = (
-        variant.wgsl(gpunorm::wgpu::Backend::Vulkan),
+        variant.wgsl_in_order(gpunorm::wgpu::Backend::Vulkan),
         naga::ShaderStage::Compute,
         variant.entry_point(),
     );
@@ -26,6 +26,16 @@ fn translate(variant: &gpunorm::Shader) -> anyhow::Result<()> {
     let info =
         Validator::new(ValidationFlags::all(), Capabilities::SHADER_FLOAT16_IN_FLOAT32 | subgroups)
             .validate(&module)?;
+
+    let used = module
+        .global_variables
+        .iter()
+        .filter(|(global, _)| !info.get_entry_point(0)[*global].is_empty());
+    let mut numbers: Vec<_> =
+        used.filter_map(|(_, global)| Some((global.binding?.binding, global.space))).collect();
+    numbers.sort_by_key(|own| own.0);
+    anyhow::ensure!(numbers.iter().zip(0..).all(|(own, next)| own.0 == next), "{numbers:?}");
+    anyhow::ensure!(numbers.last().is_some_and(|last| last.1 == naga::AddressSpace::Uniform));
 
     spv::write_vec(
         &module,

@@ -1,38 +1,17 @@
-//! What the demo page calls: instance norm of an image's colours, on WebGPU.
+//! What the demo page calls: it gives frames the colours of a style, on WebGPU or on the CPU.
+//!
+//! Both engines take the same steps: measure the frame, smooth that over time, and normalize.
 
-use gpunorm::{DType, GpuNorm, Layer, Pass, Slices, TensorDesc};
-use wasm_bindgen::Clamped;
-use wasm_bindgen::prelude::*;
+mod cpu;
+mod gpu;
 
-/// Each channel ends up around mid-grey, with 2.5 standard deviations either way before it clips.
-const MEAN: f32 = 128.0;
-const DEVIATION: f32 = 50.0;
+use gpunorm::Moments;
+use gpunorm::wgpu::TextureFormat;
 
-/// An open WebGPU device.
-#[wasm_bindgen]
-pub struct Normalizer(GpuNorm);
+const FORMAT: TextureFormat = TextureFormat::Rgba8Unorm;
 
-#[wasm_bindgen]
-impl Normalizer {
-    /// Fails if the browser offers no adapter.
-    pub async fn open() -> Result<Normalizer, JsError> {
-        Ok(Self(GpuNorm::request().await?))
-    }
+/// Mid-grey, with 2.5 standard deviations either way before it clips.
+const NEUTRAL: [Moments; 3] = [Moments { count: 1, pivot: 0.5, offset: 0.0, m2: 0.2 * 0.2 }; 3];
 
-    /// Takes and returns the bytes of an `ImageData`.
-    pub async fn normalize(
-        &self,
-        rgba: Clamped<Vec<u8>>,
-        width: usize,
-        height: usize,
-    ) -> Result<Clamped<Vec<u8>>, JsError> {
-        let layer = Layer::instance().scale(DEVIATION).bias(MEAN);
-        // The strides step over alpha, which therefore stays as it is.
-        let colours = TensorDesc::nhwc(DType::F32, [1, height, width, 3])
-            .strides(0, [rgba.len(), width * 4, 4, 1]);
-        let mut pixels: Vec<f32> = rgba.iter().map(|&byte| byte.into()).collect();
-        self.0.run(&layer, &colours, Pass::Forward, Slices::in_place(&mut pixels)).await?;
-        // The cast saturates.
-        Ok(Clamped(pixels.iter().map(|value| value.round() as u8).collect()))
-    }
-}
+/// How far each frame moves the smoothed statistics.
+const FRAME_WEIGHT: f32 = 0.15;

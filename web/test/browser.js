@@ -32,19 +32,28 @@ export async function launch(executablePath, onError) {
   await once(server, "listening");
   const browser = await chromium.launch({
     executablePath,
-    args: ["--enable-unsafe-webgpu"],
+    args: [
+      "--enable-unsafe-webgpu",
+      // Without a GPU, a WebGPU canvas is shown only if the compositor is on SwiftShader too.
+      "--enable-features=Vulkan",
+      "--use-vulkan=swiftshader",
+      "--use-angle=swiftshader",
+      "--use-fake-device-for-media-stream",
+      "--use-fake-ui-for-media-stream",
+    ],
     // Chromium will not start its sandbox as root.
     chromiumSandbox: process.getuid?.() !== 0,
   });
   return {
     version: browser.version(),
     close: () => browser.close(),
-    /** `prelude` runs in the page before its own scripts. */
-    async open(path, prelude) {
+    /** `prelude` runs in the page before its own scripts. Requests that match `missing` fail. */
+    async open(path, prelude, missing) {
       const page = await browser.newPage();
       page.setDefaultTimeout(120_000);
       page.on("pageerror", (error) => onError(error.message));
-      page.on("console", (line) => line.type() === "error" && onError(line.text()));
+      if (missing) await page.route(missing, (route) => route.abort());
+      else page.on("console", (line) => line.type() === "error" && onError(line.text()));
       if (prelude) await page.addInitScript(prelude);
       await page.goto(`http://127.0.0.1:${server.address().port}/${path}`);
       return page;

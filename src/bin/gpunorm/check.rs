@@ -3,8 +3,8 @@
 use std::io::Write;
 
 use anyhow::{Result, ensure};
-use gpunorm::reference::{Case, Check, Kind, checks, sampler};
-use gpunorm::{Aliasing, AutoNorm, DType, GpuNorm, Layout, Pass, Rig, Strategy, Turns};
+use gpunorm::reference::{checks, slice_checks, speeds};
+use gpunorm::{AutoNorm, GpuNorm};
 use pollster::block_on;
 
 use crate::device::{DeviceName, DeviceOptions, describe};
@@ -35,7 +35,7 @@ pub fn run(args: &Args) -> Result<()> {
         }
         AutoNorm::Cpu(_) => {
             writeln!(out, "device: {norm}")?;
-            sampler(if args.thorough { 3 } else { 1 }).into_iter().map(Check::from).collect()
+            slice_checks(args.thorough)
         }
     };
     if let Some(strategy) = args.device.planning.strategy() {
@@ -67,7 +67,7 @@ pub fn run(args: &Args) -> Result<()> {
     writeln!(out, "{} passed, {} failed", checks.len() - failures.len(), failures.len())?;
     ensure!(failures.is_empty(), "some results are wrong; please report the lines above");
     if let AutoNorm::Gpu(gpu) = &norm {
-        print_speeds(gpu, &mut out)?;
+        writeln!(out, "\n{}", block_on(speeds(gpu))?)?;
     }
     Ok(())
 }
@@ -83,35 +83,4 @@ fn describe_gpu(gpu: &GpuNorm, out: &mut impl Write) -> Result<()> {
         if target.subgroup_size > 1 { "on" } else { "off" },
         target.choice(),
     )?)
-}
-
-/// Instance norm, split and fused, beside a copy.
-fn print_speeds(gpu: &GpuNorm, out: &mut impl Write) -> Result<()> {
-    let rotation = Rig::usual_rotation(gpu);
-    let samples = if rotation > 0 { 32 } else { 4 };
-    writeln!(
-        out,
-        "\n{:<38} {:>9} {:>7} {:>13} {:>13}",
-        "", "copy, µs", "GB/s", "split, copies", "fused, copies"
-    )?;
-    for (dtype, layout) in [(DType::F32, Layout::Nchw), (DType::F16, Layout::Nhwc)] {
-        let case = Case::new(Kind::Instance, dtype, layout, &[samples, 256, 32, 32]);
-        let (layer, tensor) = (case.layer_on_buffers(), case.tensor());
-        let [split, fused] = [Strategy::Split, Strategy::Fused]
-            .map(|strategy| gpu.with_strategy(strategy).plan(&layer, &tensor, Pass::Forward));
-        let (split, fused, apart) = (split?, fused?, Aliasing::default());
-        let rig = Rig::new(gpu, &split, rotation)?;
-        let contenders = [rig.copy()?, rig.bind(&split, &apart)?, rig.bind(&fused, &apart)?];
-        let micros = block_on(rig.median_micros(&contenders, Turns::rounds(5)))?;
-        let (copy, speed) = (micros[0], 2.0 * tensor.buffer_size() as f64 / micros[0] / 1e3);
-        let fused =
-            (fused.strategy() == Strategy::Fused).then(|| format!("{:.2}", micros[2] / copy));
-        let fused = fused.unwrap_or("does not fit".into());
-        writeln!(
-            out,
-            "{case:<38} {copy:>9.1} {speed:>7.1} {:>13.2} {fused:>13}",
-            micros[1] / copy
-        )?;
-    }
-    Ok(())
 }

@@ -20,6 +20,9 @@ impl Tiler<'_> {
 
     /// The kernel that does all three stages, if there is one for the piece and the strategy.
     pub fn one_dispatch(&self) -> Option<(Stage, Tiling)> {
+        if self.problem.image_width.is_some() {
+            return None;
+        }
         match self.fused() {
             Some(tiling) if tiling.shape.columns => Some((Stage::FusedColumns, tiling)),
             Some(tiling) => Some((Stage::FusedRows, tiling)),
@@ -160,6 +163,7 @@ impl Tiler<'_> {
         }
 
         let owns_words = has_half_words
+            && self.least_element_size() == 2
             && (team, size.group, self.lead(2)) == (1, 1, Some(0))
             && width <= self.target.tuning.columns_in_turn;
         let (columns, rounds) = (frame.samples * width, if owns_words { 2 * width } else { 1 });

@@ -2,6 +2,7 @@
 
 mod fused;
 mod holding;
+mod pixels;
 mod streaming;
 
 pub(super) use streaming::merge;
@@ -181,8 +182,9 @@ impl Tiler<'_> {
         let widest = most.min(VECTOR_BYTES / self.element_size());
         let aligned = self.aligned_lanes(length, widest);
         let is_long = length / aligned >= self.target.tuning.long_run && !parameters_vary;
-        // Halves of words can be written only by atomics.
-        let least = if length > 2 { 4 / self.least_element_size() } else { 1 };
+        // Parts of words can be written only by atomics.
+        let in_word = 4 / self.least_element_size();
+        let least = if length > in_word { in_word } else { 1 };
         let lanes = if is_long { widest } else { least };
         match self.lead(lanes).filter(|_| lanes > aligned) {
             Some(lead) => {

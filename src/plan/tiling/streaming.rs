@@ -9,7 +9,7 @@ use crate::plan::{Target, limits};
 
 impl Tiler<'_> {
     /// Batches for each invocation: as many as leave the device busy, up to `most`.
-    fn rounds(&self, batch_elements: usize, most: usize) -> usize {
+    pub(super) fn rounds(&self, batch_elements: usize, most: usize) -> usize {
         self.piece
             .size
             .len()
@@ -28,7 +28,9 @@ impl Tiler<'_> {
 
     /// Stage 1. With `by_channel`, no partial mixes channels, as parameter gradients need.
     pub fn reduction(&self, by_channel: bool) -> Tiling {
-        if self.has_columns() {
+        if self.problem.image_width.is_some() {
+            self.pixel_reduction()
+        } else if self.has_columns() {
             self.column_reduction()
         } else {
             self.row_reduction(
@@ -104,6 +106,9 @@ impl Tiler<'_> {
 
     /// Stage 3.
     pub fn normalize(&self) -> Tiling {
+        if self.problem.image_width.is_some() {
+            return self.pixel_normalize();
+        }
         let (size, tuning) = (self.piece.size, &self.target.tuning);
         let is_periodic = self.has_columns();
         let (length, has_lane_sets) = match self.piece.whole.scope {
@@ -167,7 +172,10 @@ pub(in crate::plan) fn merge(
     side_by_side: bool,
     target: &Target,
 ) -> Tiling {
-    let (workgroup, largest) = (target.workgroup(), target.tuning.streaming_team);
+    let workgroup = target.workgroup();
+    // For a few results, even dear barriers cost less than another dispatch.
+    let is_few = results <= 4 && count > target.tuning.streaming_team * limits::MERGED_PARTIALS;
+    let largest = if is_few { workgroup } else { target.tuning.streaming_team };
     let columns = side_by_side && results >= workgroup;
     let largest = (largest.min(workgroup) / if columns { 8 } else { 1 }).max(1);
     // Few sizes, so that new lengths rarely need a new kernel.

@@ -1,6 +1,6 @@
 //! The library's side of the browser test: its shaders, and layers to compare with f64.
 
-use gpunorm::reference::{Check, checks, shader_catalogue};
+use gpunorm::reference::{Check, checks, shader_catalogue, texture_checks};
 use gpunorm::{Choice, DType, GpuNorm, Layer, Pass, TensorDesc, Tuning, wgpu};
 use wasm_bindgen::prelude::*;
 
@@ -49,7 +49,12 @@ impl Suite {
         let gpu = GpuNorm::request().await?;
         // The adapter may be SwiftShader, but the kernels to try are those that users' GPUs get.
         let choice = Choice { tuning: Tuning::DISCRETE, ..gpu.target().choice() };
-        Ok(Self { gpu: gpu.with_choice(choice), checks: checks(true) })
+        let features = gpu.device().features();
+        let formats = texture_checks(|format| format.guaranteed_format_features(features));
+        Ok(Self {
+            gpu: gpu.with_choice(choice),
+            checks: checks(true).into_iter().chain(formats).collect(),
+        })
     }
 
     pub fn names(&self) -> Vec<String> {

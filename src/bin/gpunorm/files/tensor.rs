@@ -38,6 +38,7 @@ impl Stored {
             Self::Float(DType::F32) => read::<f32>(little_endian).into(),
             Self::Float(DType::F16) => read::<f16>(little_endian).into(),
             Self::Float(DType::BF16) => read::<bf16>(little_endian).into(),
+            Self::Float(DType::U8) => little_endian[0].into(),
             Self::Double => read(little_endian),
             Self::Integer { bytes, signed } => {
                 let bits =

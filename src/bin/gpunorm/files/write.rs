@@ -101,6 +101,7 @@ fn write_npy(file: &mut impl Write, &Named { dtype, shape, ref bytes, .. }: &Nam
     let descr = match dtype {
         DType::F32 => "<f4",
         DType::F16 => "<f2",
+        DType::U8 => "|u1",
         DType::BF16 => bail!(".npy cannot hold bf16"),
     };
     let shape: Vec<_> = shape.iter().map(|&axis| axis as u64).collect();
@@ -121,6 +122,7 @@ fn write_safetensors(file: &mut impl Write, tensors: &[Named], strategy: &str) -
             DType::F32 => Dtype::F32,
             DType::F16 => Dtype::F16,
             DType::BF16 => Dtype::BF16,
+            DType::U8 => Dtype::U8,
         };
         end += bytes.len();
         (
