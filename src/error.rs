@@ -46,7 +46,7 @@ pub enum Error {
     #[error("eps must be finite and not negative, but is {0}")]
     Epsilon(f32),
     /// Momentum, or the weight of a frame, is outside 0 to 1.
-    #[error("momentum must be between 0 and 1")]
+    #[error("momentum, or a frame's weight, must be between 0 and 1")]
     Momentum,
     /// A running variance is negative, or a given one so negative that adding epsilon leaves it so.
     #[error("channel {channel} has the negative variance {var}")]
@@ -123,7 +123,7 @@ pub enum Error {
     #[error("the buffer for {operand} starts at {offset}, which is not a multiple of {alignment}")]
     Misaligned { operand: Operand, offset: u64, alignment: u64 },
     /// Two operands share bytes in a way that would spoil one of them.
-    #[error("the buffers or textures for {0} and {1} overlap")]
+    #[error("the buffers for {0} and {1} overlap")]
     Overlap(Operand, Operand),
     /// A buffer belongs to another device than this context's.
     #[error("a buffer was made on another device than this context's")]

@@ -171,10 +171,12 @@ impl<'a> HostArrays<'a> {
 
     fn check_statistics(&self, problem: &Problem) -> Result<()> {
         let records: &[Moments] = self.elements(Operand::Statistics);
-        // Without padding every set has elements, so an empty record was never filled in.
+        // Without padding or transparency every set has elements, so an empty record was never filled in.
+        let are_all_empty = || records.iter().all(|record| record.count == 0);
         let must_be_filled = problem.padding.is_none()
-            && !problem.has_transparency()
-            && problem.geometry.size.len() > 0;
+            && problem.geometry.size.len() > 0
+            && (!problem.has_transparency()
+                || (are_all_empty() && self.has_visible_pixel(problem)));
         let whole = problem.geometry.set_len() as u32;
         let are_all_whole = records.iter().fold(true, |all, record| all & (record.count == whole));
         if must_be_filled && are_all_whole && !problem.uses(Operand::GradientSums) {
@@ -199,5 +201,20 @@ impl<'a> HostArrays<'a> {
             }
         }
         Ok(())
+    }
+
+    #[cold]
+    fn has_visible_pixel(&self, problem: &Problem) -> bool {
+        let (input, bytes) = (problem.need(Operand::Input), self.bytes(self.home(Operand::Input)));
+        let (stored, size) = (input.stored(&problem.geometry), input.element_size());
+        // A float's last byte has its sign.
+        let is_visible = |pixel: &[u8]| match &pixel[3 * size..] {
+            [low @ .., last] if size > 1 => last & 0x7f != 0 || low.iter().any(|&byte| byte != 0),
+            byte => byte != [0],
+        };
+        let mut parts = input.view.contiguous_parts(&stored, 0..stored.size.len());
+        parts.any(|(_, part)| {
+            bytes[part.start * size..part.end * size].chunks(4 * size).any(is_visible)
+        })
     }
 }

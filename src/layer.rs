@@ -241,8 +241,14 @@ impl Layer {
 
     /// Gives each channel the mean and the spread of another tensor's, as AdaIN and colour transfer do.
     /// Those are statistics in a GPU buffer, which [`Buffers::style`](crate::Buffers::style) gives.
+    /// All samples of a batch share them, and an empty record gives NaN.
     pub fn style(self) -> Self {
         self.scale(Param::Statistics).bias(Param::Statistics)
+    }
+
+    /// Whether it was given [`lengths`](Self::lengths).
+    pub fn has_lengths(&self) -> bool {
+        self.lengths.is_some()
     }
 
     /// Applies an activation in the same pass.

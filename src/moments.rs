@@ -55,7 +55,7 @@ impl Moments {
     }
 
     /// Moves the mean and the variance towards a new frame's by `weight`, so that video does not flicker.
-    /// If either record is empty or not finite, the other is the result.
+    /// The weight is held within 0 to 1. If either record is empty or not finite, the other is the result.
     ///
     /// ```
     /// use gpunorm::Moments;
@@ -71,7 +71,7 @@ impl Moments {
         if !is_usable(self) || !is_usable(frame) {
             return if is_usable(self) { self } else { frame };
         }
-        let blend = |old: f64, new: f64| old + f64::from(weight) * (new - old);
+        let blend = |old: f64, new: f64| old + f64::from(weight.clamp(0.0, 1.0)) * (new - old);
         let offset = blend(self.mean(), frame.mean()) - f64::from(frame.pivot);
         let m2 = blend(self.variance(), frame.variance()) * f64::from(frame.count);
         WideMoments { offset, m2, ..frame.into() }.into()

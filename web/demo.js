@@ -12,7 +12,7 @@ let losses = 0;
 /** The picture whose colours are wanted: its name and its canvas. */
 let style;
 /** Counts what was asked for, so that a slow job can tell that a later one has taken over. */
-let [picks, showings] = [0, 0];
+let [picks, styles, showings] = [0, 0, 0];
 
 function report(state, text) {
   byId("status").dataset.state = state;
@@ -49,10 +49,12 @@ async function setSource(opening) {
 }
 
 async function setStyle(file) {
+  const pick = ++styles;
   report("busy", "Opening…");
   const canvas = file && document.createElement("canvas");
   if (file) {
     const picture = await sources.openPicture(file);
+    if (pick !== styles) return;
     sources.drawOn(canvas, picture);
     if (!sources.pixelsOf(canvas).data.some((byte, index) => index % 4 === 3 && byte > 0)) {
       throw new sources.Refusal(`${file.name} is wholly transparent, so it has no colours.`);

@@ -50,10 +50,10 @@ export function openCpu(library, canvas, reason) {
 
 /** `newCanvas` gives one that has no context yet. */
 export async function openBest(library, newCanvas, onLost) {
-  const timeout = Promise.withResolvers();
-  setTimeout(timeout.reject, PATIENCE_MS, new Refusal("WebGPU did not answer"));
+  const silence = new Refusal("WebGPU did not answer");
+  const timeout = new Promise((_, reject) => setTimeout(reject, PATIENCE_MS, silence));
   try {
-    return await Promise.race([openGpu(library, newCanvas(), onLost), timeout.promise]);
+    return await Promise.race([openGpu(library, newCanvas(), onLost), timeout]);
   } catch (error) {
     return openCpu(library, newCanvas(), error instanceof Refusal ? error.message : "WebGPU did not start");
   }

@@ -45,15 +45,26 @@ export function pixelsOf(canvas) {
   return canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
 }
 
+function dataUrl(file) {
+  return new Promise((resolve, onerror) => {
+    const reader = Object.assign(new FileReader(), { onload: () => resolve(reader.result), onerror });
+    reader.readAsDataURL(file);
+  });
+}
+
 export async function openPicture(file) {
   // Unlike `createImageBitmap`, an element also reads SVG.
-  const image = Object.assign(new Image(), { src: URL.createObjectURL(file) });
+  const [image, isDrawing] = [new Image(), file.type === "image/svg+xml"];
   try {
+    // From a blob, a drawing that holds HTML would taint the canvas.
+    image.src = isDrawing ? await dataUrl(file) : URL.createObjectURL(file);
     await image.decode();
-    const longest = Math.max(image.width, image.height);
-    if (longest === 0) throw new Error("it has no size");
-    const isDrawing = file.type === "image/svg+xml";
-    return picture(file.name, image, isDrawing ? Math.max(1, DRAWING_SIDE / longest) : 1);
+    // This throws if the picture is empty, or taints a canvas all the same.
+    const probe = document.createElement("canvas");
+    drawOn(probe, picture("", image, 1 / Math.max(image.width, image.height)));
+    pixelsOf(probe);
+    const zoom = isDrawing ? DRAWING_SIDE / Math.max(image.width, image.height) : 1;
+    return picture(file.name, image, Math.max(1, zoom));
   } catch {
     throw new Refusal(`${file.name} is not a picture that this browser can read.`);
   } finally {

@@ -262,12 +262,10 @@ impl Buffers {
                 aliasing = aliasing.input_layer(layer);
             }
         }
-        match &self.textures[..] {
-            [(_, first), (_, second)] if first.clashes_with(second, is_gl) => {
-                Err(Error::Overlap(Operand::Input, Operand::Output))
-            }
-            _ => Ok(aliasing),
+        if let [(_, first), (_, second)] = &self.textures[..] {
+            first.check_apart(second, is_gl)?;
         }
+        Ok(aliasing)
     }
 
     /// Fails unless the plan can run on these buffers, and says how they lie.

@@ -5,20 +5,18 @@ use wgpu::{TextureDimension, TextureUsages, TextureViewDimension};
 use crate::pixels::Pixels;
 use crate::{Error, Operand, Result};
 
-/// One mip level of one layer of a 2-D texture. `&wgpu::Texture` and `&wgpu::TextureView` convert to it.
+/// One mip level of one layer of a 2-D texture. `&wgpu::Texture` converts to the first of each.
 ///
-/// An input needs `TextureUsages::TEXTURE_BINDING`, and an output `STORAGE_BINDING`. wgpu does not tell
-/// which part of its texture a view has, so that part must be the one that the tensor describes.
+/// So does a `&wgpu::TextureView`, if its texture has no others. wgpu does not tell which part a view has,
+/// or in which format, so it stands for its texture.
+///
+/// An input needs `TextureUsages::TEXTURE_BINDING`, and an output `STORAGE_BINDING`.
 #[derive(Clone, Debug)]
 pub struct TextureRange {
     texture: wgpu::Texture,
-    part: Part,
-}
-
-#[derive(Clone, Debug)]
-enum Part {
-    Known { mip_level: u32, layer: u32 },
-    View(wgpu::TextureView),
+    mip_level: u32,
+    layer: u32,
+    is_view: bool,
 }
 
 impl From<&wgpu::Texture> for TextureRange {
@@ -29,15 +27,14 @@ impl From<&wgpu::Texture> for TextureRange {
 
 impl From<&wgpu::TextureView> for TextureRange {
     fn from(view: &wgpu::TextureView) -> Self {
-        let texture = view.texture().clone();
-        Self { texture, part: Part::View(view.clone()) }
+        Self { is_view: true, ..view.texture().into() }
     }
 }
 
 impl TextureRange {
     /// One part of a larger texture.
     pub fn new(texture: &wgpu::Texture, mip_level: u32, layer: u32) -> Self {
-        Self { texture: texture.clone(), part: Part::Known { mip_level, layer } }
+        Self { texture: texture.clone(), mip_level, layer, is_view: false }
     }
 
     /// Fails unless it can be an image of this format and `[width, height]`.
@@ -56,6 +53,19 @@ impl TextureRange {
                 "must be a 2-D texture with one sample; resolve or copy it into one",
             );
         }
+        if self.is_view && (levels > 1 || layers > 1) {
+            return unsupported(
+                "is a view of an unknown part of its texture; give `TextureRange::new(view.texture(), mip_level, layer)`",
+            );
+        }
+        if self.mip_level >= levels || self.layer >= layers {
+            return unsupported("names a mip level or a layer that its texture lacks");
+        }
+        if is_gl && layers.is_multiple_of(6) && texture.width() == texture.height() {
+            return unsupported(
+                "is square with a multiple of 6 layers, which OpenGL takes for a cube map; give it another layer",
+            );
+        }
         let usage = if is_written {
             TextureUsages::STORAGE_BINDING
         } else {
@@ -65,76 +75,51 @@ impl TextureRange {
             return Err(Error::TextureUsage { operand, usage });
         }
         let (described, actual) = (pixels.format(), texture.format());
-        let is_view = matches!(self.part, Part::View(_));
-        // A view may see its texture as sRGB or not, and a kernel writes sRGB into one that is not.
-        let may_differ = (is_written || is_view)
-            && described.remove_srgb_suffix() == actual.remove_srgb_suffix();
-        if described != actual && !may_differ {
+        // A kernel writes sRGB into a texture that is not.
+        if actual != if is_written { described.remove_srgb_suffix() } else { described } {
             return Err(Error::TextureFormat { operand, described, actual });
         }
-        let size_of = |level| {
-            let own = texture.size().mip_level_size(level, TextureDimension::D2);
-            [own.width as usize, own.height as usize]
-        };
-        let level = match self.part {
-            Part::Known { mip_level, layer } if mip_level >= levels || layer >= layers => {
-                return unsupported("names a mip level or a layer that its texture lacks");
-            }
-            Part::Known { mip_level, .. } => mip_level,
-            Part::View(_) => (0..levels).find(|&level| size_of(level) == size).unwrap_or(0),
-        };
-        if size_of(level) != size {
-            return Err(Error::TextureSize { operand, described: size, actual: size_of(level) });
-        }
-        match is_gl && layers > 1 {
-            true if is_view && !is_written => unsupported(
-                "is a view of an array, which OpenGL cannot read; give `TextureRange::new(texture, mip_level, layer)`",
-            ),
-            true if layers.is_multiple_of(6) && texture.width() == texture.height() => unsupported(
-                "is square with a multiple of 6 layers, which OpenGL takes for a cube map; give it another layer",
-            ),
-            _ => Ok(()),
+        let own = texture.size().mip_level_size(self.mip_level, TextureDimension::D2);
+        let actual = [own.width as usize, own.height as usize];
+        if actual == size {
+            Ok(())
+        } else {
+            Err(Error::TextureSize { operand, described: size, actual })
         }
     }
 
-    /// Whether the two may be the same part, or be parts that the device cannot read and write at once.
-    pub(super) fn clashes_with(&self, other: &Self, is_gl: bool) -> bool {
-        self.texture == other.texture
-            && match (&self.part, &other.part) {
-                (
-                    Part::Known { mip_level, layer },
-                    Part::Known { mip_level: level, layer: other },
-                ) => is_gl || (mip_level, layer) == (level, other),
-                _ => true,
-            }
+    /// Fails unless the device can read one of the two while it writes the other.
+    pub(super) fn check_apart(&self, other: &Self, is_gl: bool) -> Result<()> {
+        let reason = if self.texture != other.texture {
+            return Ok(());
+        } else if (self.mip_level, self.layer) == (other.mip_level, other.layer) {
+            "is the input too, but a texture cannot be worked on in place; write to another"
+        } else if is_gl {
+            "is in the input's texture, which OpenGL cannot read and write at once; write to another"
+        } else {
+            return Ok(());
+        };
+        Err(Error::Unsupported { operand: Operand::Output, reason })
     }
 
     /// OpenGL reads a layer only from a binding of the whole array.
     pub(super) fn layer_on_gl(&self) -> Option<u32> {
-        match self.part {
-            Part::Known { layer, .. } if self.texture.depth_or_array_layers() > 1 => Some(layer),
-            _ => None,
-        }
+        (self.texture.depth_or_array_layers() > 1).then_some(self.layer)
     }
 
     pub(super) fn view(&self, of_all_layers: bool) -> wgpu::TextureView {
-        match self.part {
-            Part::View(ref view) => view.clone(),
-            Part::Known { mip_level, layer } => {
-                self.texture.create_view(&wgpu::TextureViewDescriptor {
-                    label: Some("gpunorm"),
-                    dimension: Some(if of_all_layers {
-                        TextureViewDimension::D2Array
-                    } else {
-                        TextureViewDimension::D2
-                    }),
-                    base_mip_level: mip_level,
-                    mip_level_count: Some(1),
-                    base_array_layer: if of_all_layers { 0 } else { layer },
-                    array_layer_count: (!of_all_layers).then_some(1),
-                    ..Default::default()
-                })
-            }
-        }
+        self.texture.create_view(&wgpu::TextureViewDescriptor {
+            label: Some("gpunorm"),
+            dimension: Some(if of_all_layers {
+                TextureViewDimension::D2Array
+            } else {
+                TextureViewDimension::D2
+            }),
+            base_mip_level: self.mip_level,
+            mip_level_count: Some(1),
+            base_array_layer: if of_all_layers { 0 } else { self.layer },
+            array_layer_count: (!of_all_layers).then_some(1),
+            ..Default::default()
+        })
     }
 }

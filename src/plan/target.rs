@@ -95,7 +95,7 @@ impl Target {
             // Direct3D 12 may compile with FXC, which refuses a barrier in a loop whose end is read from
             // workgroup memory.
             cooperates: info.backend != wgpu::Backend::Dx12,
-            tuning: Tuning::of(info),
+            tuning: Tuning::of(info.device_type, info.vendor),
             strategy: Strategy::Auto,
         }
     }

@@ -192,13 +192,14 @@ impl Tuning {
         ("software", Self::SOFTWARE),
     ];
 
-    pub(super) fn of(info: &wgpu::AdapterInfo) -> Self {
+    /// The preset for a type of adapter and its vendor's PCI number.
+    pub fn of(device_type: wgpu::DeviceType, vendor: u32) -> Self {
         // Imagination, Arm, Broadcom and Qualcomm.
         const MOBILE_VENDORS: [u32; 4] = [0x1010, 0x13b5, 0x14e4, 0x5143];
-        match info.device_type {
+        match device_type {
             wgpu::DeviceType::DiscreteGpu => Self::DISCRETE,
             wgpu::DeviceType::Cpu => Self::SOFTWARE,
-            _ if MOBILE_VENDORS.contains(&info.vendor) => Self::MOBILE,
+            _ if MOBILE_VENDORS.contains(&vendor) => Self::MOBILE,
             _ => Self::INTEGRATED,
         }
     }

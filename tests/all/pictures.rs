@@ -217,14 +217,13 @@ fn texture(
 }
 
 #[test]
-fn views_of_a_mip_level_work_as_ranges_do() {
+fn only_the_given_mip_level_is_written() {
     let gpu = new_gpu();
     let usage = TextureUsages::COPY_SRC
         | TextureUsages::COPY_DST
         | TextureUsages::TEXTURE_BINDING
         | TextureUsages::STORAGE_BINDING;
     let [input, output] = [(); 2].map(|()| texture(&gpu, Rgba8Unorm, 5, usage));
-    let level = wgpu::TextureViewDescriptor { base_mip_level: 1, ..Default::default() };
     let (part, size) = (
         wgpu::TexelCopyTextureInfo { mip_level: 1, ..input.as_image_copy() },
         input.size().mip_level_size(1, input.dimension()),
@@ -232,7 +231,8 @@ fn views_of_a_mip_level_work_as_ranges_do() {
     gpu.queue().write_texture(part, &[10, 20, 90, 255, 50, 60, 30, 7], Default::default(), size);
     let layer = Layer::instance().scale(0.2).bias(0.4).eps(0.0);
     let plan = gpu.plan(&layer, &TensorDesc::texture(Rgba8Unorm, 2, 1), Pass::Forward).unwrap();
-    let buffers = Buffers::new(&input.create_view(&level)).output(&output.create_view(&level));
+    let buffers =
+        Buffers::new(TextureRange::new(&input, 1, 0)).output(TextureRange::new(&output, 1, 0));
     let mut encoder = gpu.device().create_command_encoder(&Default::default());
     gpu.bind(&plan, &buffers).unwrap().record(&mut encoder);
     gpu.queue().submit([encoder.finish()]);
@@ -274,9 +274,13 @@ fn textures_that_cannot_work_are_refused_with_a_cure() {
         Error::TextureUsage { operand: Operand::Input, .. }
     ));
     assert!(matches!(refusal(Buffers::new(&input)), Error::Missing(Operand::Output)));
-    assert!(matches!(refusal(Buffers::new(&input).output(&input)), Error::Overlap(..)));
     let said = [
         (Buffers::new(&input).output(&texture(&gpu, Rgba8Unorm, 4, reads)), "create it with that"),
+        (Buffers::new(&input).output(&input), "write to another"),
+        (
+            Buffers::new(&input.create_view(&Default::default())).output(&output),
+            "`TextureRange::new",
+        ),
         (Buffers::new(&buffer).output(&output), "`TensorDesc::pixels`"),
         (
             Buffers::new(TextureRange::new(&input, 0, 1)).output(&output),
@@ -317,6 +321,15 @@ fn images_that_make_no_sense_are_refused() {
     let on_slices =
         |layer, tensor, len| CpuNorm::new().normalize(layer, tensor, &vec![0u8; len]).unwrap_err();
     assert!(matches!(on_slices(&instance, &pixels, 31), Error::Length { expected: 32, .. }));
+    for (alpha, is_refused) in [(0, false), (1, true)] {
+        let (mut rgba, empty) = ([9u8, 9, 9, 0].repeat(8), [Moments::default(); 3]);
+        rgba[31] = alpha;
+        let slices = Slices::in_place(&mut rgba).statistics(&empty);
+        assert_eq!(
+            CpuNorm::new().run(&instance, &pixels, Pass::Normalize, slices).is_err(),
+            is_refused
+        );
+    }
     let texture = TensorDesc::texture(Rgba8Unorm, 4, 2);
     assert!(on_slices(&instance, &texture, 32).to_string().contains("`TensorDesc::pixels`"));
 }

@@ -85,7 +85,8 @@ async function testJobs(browser, check) {
   });
   await check("an SVG is drawn, and a large photo says that it was scaled down", async () => {
     const svg = `<svg xmlns="http://www.w3.org/2000/svg" width="32" height="16">
-      <rect width="32" height="16" fill="#345"/><rect width="16" height="16" fill="#567"/></svg>`;
+      <rect width="32" height="16" fill="#345"/><rect width="16" height="16" fill="#567"/>
+      <foreignObject width="1" height="1"/></svg>`;
     const drawing = { name: "a.svg", mimeType: "image/svg+xml", buffer: Buffer.from(svg) };
     await pick(page, "#file", drawing, "32 × 16, drawn at 1024 × 512");
     assert(Math.abs(statistics(await shown(page, "#after"), 0).deviation - 51) < 1);
